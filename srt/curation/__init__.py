@@ -1,0 +1,1 @@
+"""One window of candidates: score, select, reflect, record."""

@@ -1,0 +1,1 @@
+"""Asking a teacher for rewrites, and judging them."""

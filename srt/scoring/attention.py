@@ -1,0 +1,86 @@
+"""Attention over a token tree, plugged into any model through the attention interface of transformers."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+from srt.scoring.tree import TokenTree
+
+IMPLEMENTATION = "srt_tree"
+
+# cuDNN builds a plan for each new shape, and our shapes never repeat.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass
+class Layout:
+    """What every layer of one pass shares."""
+
+    tree: TokenTree
+    layers_served: int = 0
+    _biases: dict[tuple, list[torch.Tensor]] = field(default_factory=dict)
+
+    def biases(self, window: int | None, like: torch.Tensor) -> list[torch.Tensor]:
+        key = (window, like.dtype, like.device)
+        if key not in self._biases:
+            self._biases[key] = []
+            depth = self.tree.depth
+            for queries, keys, visible in self.tree.blocks:
+                if window is not None:
+                    visible = visible & (depth[queries, None] - depth[keys] < window)
+                self._biases[key].append(torch.where(visible, 0.0, -torch.inf).to(like))
+        return self._biases[key]
+
+
+def tree_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    srt_layout: Layout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    if attention_mask is not None or any(others.get(name) is not None for name in ("s_aux", "position_bias")):
+        raise NotImplementedError("attention with a bias of its own")
+    srt_layout.layers_served += 1
+    groups = query.shape[1] // key.shape[1]
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key = query.to(value.dtype), key.to(value.dtype)
+
+    # One gather and one split for all blocks: slicing each would allocate a whole gradient for each.
+    blocks = srt_layout.tree.blocks
+    wanted = torch.cat([block.keys for block in blocks]).to(key.device)
+    sizes = [len(block.keys) for block in blocks]
+    queries = query[0].unflatten(0, (-1, groups)).split(len(blocks[0].visible), dim=2)
+    keys, values = (
+        [part.transpose(0, 1) for part in states[0].transpose(0, 1).index_select(0, wanted).split(sizes)]
+        for states in (key, value)
+    )
+    # In half precision, a CPU's fused kernel is slower than two products. They would cost training its memory.
+    fused = softcap is None and (torch.is_grad_enabled() or value.device.type != "cpu" or value.dtype == torch.float32)
+    outputs = []
+    with sdpa_kernel(_BACKENDS):
+        for q, k, v, bias in zip(queries, keys, values, srt_layout.biases(sliding_window, value), strict=True):
+            if fused:
+                k, v = (states[:, None].expand(-1, groups, -1, -1) for states in (k, v))
+                output = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scaling)
+            else:
+                scores = torch.bmm(q.flatten(1, 2) * scaling, k.mT).unflatten(1, (groups, -1))
+                if softcap is not None:
+                    scores = torch.tanh(scores / softcap) * softcap
+                weights = torch.nn.functional.dropout(scores.add_(bias).softmax(-1), dropout).to(v.dtype)
+                output = torch.bmm(weights.flatten(1, 2), v).unflatten(1, (groups, -1))
+            outputs.append(output.permute(2, 0, 1, 3))
+    return torch.cat(outputs).flatten(1, 2)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, tree_attention)

@@ -1,0 +1,170 @@
+"""Token losses from a model, by the fastest path that is right for it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from srt.console import say
+from srt.data.sample import Tokens, shared_length
+from srt.distributed import Ranks
+from srt.models import causal_lm, evaluating, is_sharded, keep_4bit_trainable
+from srt.patching import replaced
+from srt.scoring.attention import IMPLEMENTATION, Layout
+from srt.scoring.head import LogitTransform, target_log_probs
+from srt.scoring.lora import compute_dtype, fused_lora
+from srt.scoring.tree import Query, TokenTree
+
+_IDLE = Query.of((0,), (0,))
+_PLAIN_PASS_TOKENS = 512  # the plain path builds full logits
+
+
+class Student:
+    """A causal language model as it is now. Asking it changes no weight, mode or random state."""
+
+    def __init__(
+        self,
+        model: Any,
+        token_budget: int | None = None,
+        ranks: Ranks = Ranks(),  # noqa: B008 (frozen)
+        autocast: Callable[[], AbstractContextManager] = nullcontext,
+    ) -> None:
+        self.model, self.ranks, self.autocast = model, ranks, autocast
+        self.language_model = causal_lm(model)
+        self.config = self.language_model.config.get_text_config()
+        self.transform = LogitTransform.of(self.config)
+        self.device = self.language_model.device
+        self.sharded = is_sharded(model)
+        self.token_budget = token_budget or (2048 if self.device.type == "cpu" else 8192)
+        self.tokens_forwarded = 0
+        keep_4bit_trainable(model)
+
+    def losses(self, queries: Sequence[Query]) -> list[np.ndarray]:
+        """Each query's token losses, in nats. With several ranks, all must ask the same; they share the work."""
+        if not queries:
+            return []
+        with torch.no_grad(), evaluating(self.model), self.autocast():
+            packs = self.packs
+            passes = self._plan(queries, packs)
+            found: dict[Query, np.ndarray] = {}
+            with self.packing() if packs else nullcontext():
+                for batch in passes[self.ranks.index :: self.ranks.count]:
+                    found |= self._run(batch, self._packed_pass if packs else self._plain_pass)
+        for share in self.ranks.gather(found):
+            found |= share
+        return [found[query] for query in queries]
+
+    @cached_property
+    def packs(self) -> bool:
+        """Whether the packed path gives this model's own results. Decided by trying it."""
+        model = self.language_model
+        layer_types = set(getattr(self.config, "layer_types", None) or ())
+        if not (
+            model._supports_attention_backend
+            and model._supports_flash_attn  # such models tell attention about their sliding window
+            and layer_types <= {"full_attention", "sliding_attention"}
+            and type(model.get_output_embeddings()).forward is torch.nn.Linear.forward
+        ):
+            return False
+        ids = tuple(np.random.default_rng(0).integers(self.config.vocab_size // 2, size=20).tolist())
+        trial = [Query.of(ids[:4], ids[4:12]), Query.of(ids[:4], ids[12:]), Query.of(ids[11:12], ids[:8])]
+        with torch.no_grad(), evaluating(self.model), self.autocast():
+            expected = np.concatenate(self._plain_pass(trial))
+            try:
+                with self.packing():
+                    actual = np.concatenate(self._packed_pass(trial))
+            except (NotImplementedError, TypeError):
+                return False
+            precise = compute_dtype(model.get_input_embeddings().weight) == torch.float32
+        return bool(np.abs(actual - expected).mean() < (1e-3 if precise and not self._quantized else 0.25))
+
+    @property
+    def _quantized(self) -> bool:
+        return getattr(self.language_model, "is_quantized", False)
+
+    @contextmanager
+    def packing(self) -> Iterator[None]:
+        """Inside, the model reads token trees and nothing else."""
+        with ExitStack() as stack:
+            stack.enter_context(replaced(self.config, _attn_implementation_internal=IMPLEMENTATION))
+            if not self.sharded:  # sharded adapters are gathered by hooks that the fused layer would skip
+                stack.enter_context(fused_lora(self.model))
+            yield
+
+    def predict(self, tree: TokenTree, head_function: Callable[..., Any]) -> Any:
+        """Run the backbone over a tree, and `head_function` on the positions that predict something."""
+        layout = Layout(tree)
+        hidden = self.language_model.base_model(
+            input_ids=tree.ids[None], position_ids=tree.depth[None], use_cache=False, srt_layout=layout
+        ).last_hidden_state[0]
+        if layout.layers_served != self.config.num_hidden_layers:
+            raise NotImplementedError("layers that mix tokens without attention")
+        head = self.language_model.get_output_embeddings()
+
+        def forward(states: torch.Tensor) -> Any:
+            states = states.to(head.weight.device, compute_dtype(head.weight))
+            with torch.autocast(states.device.type, enabled=False):
+                return head_function(states, head.weight, head.bias, tree.targets.to(states.device), self.transform)
+
+        # Called as a module, so that FSDP and ZeRO-3 gather its weight.
+        with replaced(head, forward=forward):
+            return head(hidden[tree.sources.to(hidden.device)])
+
+    def _plan(self, queries: Sequence[Query], packs: bool) -> list[list[Query]]:
+        """Cut the queries into passes of about equal size, as many for each rank."""
+        ordered = sorted(set(queries), key=lambda query: query.inputs if packs else (len(query.inputs), query))
+        costs = []
+        previous: Tokens = ()
+        for query in ordered:
+            costs.append(len(query.inputs) - (shared_length(previous, query.inputs) if packs else 0))
+            previous = query.inputs
+        total = sum(costs)
+        budget = self.token_budget if packs else min(self.token_budget, _PLAIN_PASS_TOKENS)
+        count = -(-total // (budget * self.ranks.count)) * self.ranks.count
+        passes: list[list[Query]] = [[] for _ in range(count)]
+        for query, end in zip(ordered, np.cumsum(costs), strict=True):
+            passes[(end - 1) * count // total].append(query)
+        self.tokens_forwarded += total + sum(
+            len(batch[0].inputs) - costs[first]
+            for batch, first in zip(passes, np.cumsum([0, *map(len, passes)]), strict=False)
+            if batch
+        )
+        # Sharded ranks wait for one another in every layer, so none may skip a pass.
+        return [batch or [_IDLE] for batch in passes] if self.sharded else passes
+
+    def _run(self, batch: list[Query], run_pass: Callable[[list[Query]], list[np.ndarray]]) -> dict[Query, np.ndarray]:
+        if not batch:
+            return {}
+        try:
+            return dict(zip(batch, run_pass(batch), strict=True))
+        except torch.OutOfMemoryError:
+            if self.sharded or len(batch) == 1:
+                raise
+        if self.ranks.count == 1:  # ranks must plan alike, so there each one only splits the pass at hand
+            self.token_budget = max(1, min(self.token_budget, sum(len(query.inputs) for query in batch)) // 2)
+        say("Scoring ran out of memory, and goes on in smaller passes.")
+        half = len(batch) // 2
+        return self._run(batch[:half], run_pass) | self._run(batch[half:], run_pass)
+
+    def _packed_pass(self, batch: list[Query]) -> list[np.ndarray]:
+        tree = TokenTree.build(batch, self.device)
+        # The root module carries the hooks of FSDP, so the call goes through it.
+        with replaced(self.language_model, forward=lambda *_, **__: self.predict(tree, target_log_probs)):
+            losses = -self.model(input_ids=tree.ids[None]).cpu().numpy()
+        return [losses[answer] for answer in tree.answers]
+
+    def _plain_pass(self, batch: list[Query]) -> list[np.ndarray]:
+        rows = [torch.tensor(query.inputs) for query in batch]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
+        mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        logits = self.model(input_ids=ids, attention_mask=mask.to(self.device), use_cache=False).logits
+        losses = []
+        for query, row in zip(batch, logits, strict=True):
+            positions = torch.from_numpy(query.positions)
+            targets = torch.tensor(query.ids)[positions].to(row.device)
+            loss = torch.nn.functional.cross_entropy(row[positions - 1].float(), targets, reduction="none")
+            losses.append(loss.cpu().numpy())
+        return losses

@@ -1,0 +1,101 @@
+"""Lay many token sequences out as one, with no padding and each shared prefix stored once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from srt.data.sample import Span, Tokens, shared_length
+
+
+# Matrix libraries compile a kernel for each new shape, so sizes are rounded up to keep the shapes few.
+_ROUND_TO = 32
+
+
+class Query(NamedTuple):
+    """Asks for the loss of the tokens in `spans`, each given all the tokens before it."""
+
+    ids: Tokens
+    spans: tuple[Span, ...]
+
+    @classmethod
+    def of(cls, context: Tokens, target: Tokens) -> "Query":
+        return cls(context + target, ((len(context), len(context) + len(target)),))
+
+    @property
+    def inputs(self) -> Tokens:
+        """The tokens that the model must read. The last scored token is only predicted."""
+        return self.ids[: self.spans[-1][1] - 1]
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.concatenate([np.arange(start, stop) for start, stop in self.spans])
+
+
+class Block(NamedTuple):
+    """A run of tokens, and all that they may attend to."""
+
+    queries: slice
+    keys: torch.Tensor
+    visible: torch.Tensor
+
+
+@dataclass
+class TokenTree:
+    """A prefix tree in depth-first order: token i sees token j when j <= i < subtree_end[j]."""
+
+    ids: torch.Tensor
+    depth: torch.Tensor
+    blocks: list[Block]
+    sources: torch.Tensor  # with `targets`, each distinct prediction to be made
+    targets: torch.Tensor
+    answers: list[np.ndarray]  # for each query, its predictions
+
+    @classmethod
+    def build(cls, queries: Sequence[Query], device: torch.device) -> "TokenTree":
+        inputs = [query.inputs for query in queries]
+        capacity = sum(map(len, inputs))
+        ids, depth = np.zeros((2, capacity + _ROUND_TO), dtype=np.int64)
+        subtree_end = np.arange(1, len(ids) + 1)  # filler tokens see only themselves
+        path = np.empty(max(map(len, inputs)), dtype=np.int64)
+        predictions: list[np.ndarray] = [path] * len(queries)
+        size = 0
+        previous: Tokens = ()
+        for number in sorted(range(len(queries)), key=inputs.__getitem__):
+            tokens, positions = inputs[number], queries[number].positions
+            shared = shared_length(previous, tokens)
+            added = np.arange(size, size + len(tokens) - shared)
+            ids[added], depth[added] = tokens[shared:], np.arange(shared, len(tokens))
+            path[shared : len(tokens)] = added
+            size += len(added)
+            subtree_end[path[: len(tokens)]] = size
+            predictions[number] = path[positions - 1] << 32 | np.asarray(queries[number].ids)[positions]
+            previous = tokens
+
+        size += -size % _ROUND_TO
+        distinct, inverse = np.unique(np.concatenate(predictions), return_inverse=True)
+        distinct = np.pad(distinct, (0, -len(distinct) % _ROUND_TO))
+        return cls(
+            ids=torch.from_numpy(ids[:size]).to(device),
+            depth=torch.from_numpy(depth[:size]).to(device),
+            blocks=_blocks(torch.from_numpy(subtree_end[:size]), device),
+            sources=torch.from_numpy(distinct >> 32).to(device),
+            targets=torch.from_numpy(distinct & 0xFFFFFFFF).to(device),
+            answers=np.split(inverse, np.cumsum([len(each) for each in predictions[:-1]], dtype=np.int64)),
+        )
+
+
+def _blocks(subtree_end: torch.Tensor, device: torch.device) -> list[Block]:
+    # A CPU pays for every masked pair, and a GPU for every kernel launch.
+    width = 64 if device.type == "cpu" else 1024
+    blocks = []
+    for start in range(0, len(subtree_end), width):
+        stop = min(start + width, len(subtree_end))
+        keys = (subtree_end[:stop] > start).nonzero().squeeze(1)
+        filler = (0, -len(keys) % _ROUND_TO)
+        ends, keys = (torch.nn.functional.pad(each, filler).to(device) for each in (subtree_end[keys], keys))
+        queries = torch.arange(start, stop, device=device)[:, None]
+        blocks.append(Block(slice(start, stop), keys, (keys <= queries) & (queries < ends)))
+    return blocks

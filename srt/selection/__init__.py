@@ -1,0 +1,1 @@
+"""Scores in, decisions and weights out. No model and no I/O."""
