@@ -77,7 +77,12 @@ class Generation(NamedTuple):
 
 
 def generate(
-    model: Any, tokenizer: Any, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop: Event | None = None, **kwargs: Any
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    stop: Event | None = None,
+    **kwargs: Any,
 ) -> list[Generation]:
     """Continue a batch of prompts greedily, which draws no random numbers. Setting `stop` cuts it short."""
     configured = model.generation_config.eos_token_id

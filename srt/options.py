@@ -44,7 +44,9 @@ class TeacherOptions(_Options):
         if self.teacher_base_url and not self.teacher_model:
             raise ValueError("`teacher_base_url` needs `teacher_model`: the model's name on that server.")
         if "@" in (self.teacher_base_url or "") or "?" in (self.teacher_base_url or ""):
-            raise ValueError("`teacher_base_url` is logged, so it can't hold a login or query. Use SRT_TEACHER_API_KEY.")
+            raise ValueError(
+                "`teacher_base_url` is logged, so it can't hold a login or query. Use SRT_TEACHER_API_KEY."
+            )
         for name, least in (("teacher_max_calls", 0), ("teacher_max_tokens", 1), ("teacher_concurrency", 1)):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < least:
                 raise ValueError(f"`{name}` must be a whole number, {least} or more, not {getattr(self, name)!r}.")
@@ -88,6 +90,11 @@ class CurationOptions(TeacherOptions, ColumnOptions):
             raise ValueError("`min_ifd` must be below `max_ifd`, or no row can pass.")
         if not 0 <= self.teacher_final_wait < math.inf:
             raise ValueError(f"`teacher_final_wait` must be a number of seconds, not {self.teacher_final_wait!r}.")
+
+    @property
+    def share_kept(self) -> float:
+        """Reweighting has a place for every row."""
+        return 1.0 if self.curation_mode == "reweight" else self.keep_ratio
 
     def changed(self) -> dict[str, Any]:
         defaults = vars(CurationOptions())

@@ -23,18 +23,23 @@ class Encoder:
         if self.tokenizer.eos_token is None or not self.tokenizer.is_fast:
             raise ValueError("Scoring needs a fast tokenizer with an `eos_token`. Pass one as `processing_class`.")
 
-    def encode(self, rows: Sequence[Row], indices: Sequence[int], examples: Sequence[Row] | None = None) -> list[Sample]:
+    def encode(
+        self, rows: Sequence[Row], indices: Sequence[int], examples: Sequence[Row] | None = None
+    ) -> list[Sample]:
         """One sample for each row. The ids and labels of a row's example, or its own, win over those made here."""
-        samples = [Sample(index, row) for index, row in zip(indices, rows, strict=True)]
-        self._tokenize(samples)
+        samples = self.tokenize(rows, indices)
         for sample, example in zip(samples, examples or rows, strict=True):
             if example.get("input_ids") is not None:
+                sample.example = example
                 self._adopt(sample, example)
         self._finish([sample for sample in samples if sample.status == OK])
         return samples
 
     def rewritten(self, original: Sample, response: str, instruction: str | None = None) -> Sample:
         """A row's sample with a new last answer, masked as the original is."""
+        return replace(self._rewritten(original, response, instruction), is_rewrite=True, example=None)
+
+    def _rewritten(self, original: Sample, response: str, instruction: str | None) -> Sample:
         row = {key: value for key, value in original.row.items() if key not in ("input_ids", "labels")}
         (ours,) = self.encode([row], [original.index])
         if ours.status == OK and original.ids == ours.ids[: len(original.ids)]:
@@ -71,7 +76,9 @@ class Encoder:
         self._finish([sample])
         return sample
 
-    def _tokenize(self, samples: Sequence[Sample]) -> None:
+    def tokenize(self, rows: Sequence[Row], indices: Sequence[int]) -> list[Sample]:
+        """Samples with ids and labels, not yet cut to `max_length` or checked."""
+        samples = [Sample(index, row) for index, row in zip(indices, rows, strict=True)]
         rendered: list[tuple[Sample, Rendering]] = []
         for sample in samples:
             try:
@@ -102,6 +109,7 @@ class Encoder:
                         **rendering.chat, return_dict=True, return_assistant_tokens_mask=True
                     )["assistant_masks"]
                     sample.labels = _mask(sample.labels, mask)
+        return samples
 
     def _adopt(self, sample: Sample, example: Row) -> None:
         ids = tuple(example["input_ids"])
@@ -133,7 +141,9 @@ class Encoder:
             while messages[-1]["role"] == "user":
                 messages.pop()
             sample.status, sample.response_spans = OK, tuple(spans)
-            sample.messages = sample.messages if type(self.renderer.schema.form) is Pair and sample.messages else messages
+            sample.messages = (
+                sample.messages if type(self.renderer.schema.form) is Pair and sample.messages else messages
+            )
             return
         answer = sample.response_ids[1:]  # its first token may have merged with another template
         found = (place for place in range(len(ids) - len(answer), 1, -1) if ids[place : place + len(answer)] == answer)
@@ -181,7 +191,10 @@ def _token_spans(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[Span, 
     while offsets and offsets[-1] == (0, 0):  # tokens that the tokenizer appends
         offsets = offsets[:-1]
     found = (
-        (bisect_right(offsets, start, key=lambda offset: offset[1]), bisect_left(offsets, stop, key=lambda offset: offset[0]))
+        (
+            bisect_right(offsets, start, key=lambda offset: offset[1]),
+            bisect_left(offsets, stop, key=lambda offset: offset[0]),
+        )
         for start, stop in spans
         if start < stop
     )

@@ -61,7 +61,9 @@ def load_data(source: Any, options: ColumnOptions | None = None, split: str = "t
 
 
 def preview(dataset: Any) -> list[Row]:
-    return list(plain(dataset).take(min(_PREVIEW_ROWS, len(dataset)) if isinstance(dataset, Dataset) else _PREVIEW_ROWS))
+    return list(
+        plain(dataset).take(min(_PREVIEW_ROWS, len(dataset)) if isinstance(dataset, Dataset) else _PREVIEW_ROWS)
+    )
 
 
 def plain(dataset: Any) -> Any:
@@ -105,7 +107,9 @@ def _array(values: list, is_text: bool) -> pa.Array:
             pass
     if nested:
         return pa.array([json.dumps(value) for value in values], pa.json_())
-    return pa.array([None if value is None else as_text(value).encode(errors="replace") for value in values], pa.string())
+    return pa.array(
+        [None if value is None else as_text(value).encode(errors="replace") for value in values], pa.string()
+    )
 
 
 def _read_file(path: Path, text_columns: set[str]) -> Dataset:

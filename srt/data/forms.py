@@ -145,7 +145,9 @@ class Schema:
     tools: str | None = None
 
     @classmethod
-    def detect(cls, rows: Sequence[Row], options: ColumnOptions, text_field: str = "text", formatted: bool = False) -> "Schema":
+    def detect(
+        cls, rows: Sequence[Row], options: ColumnOptions, text_field: str = "text", formatted: bool = False
+    ) -> "Schema":
         """Recognise the form of some rows. With `formatted`, a function makes each row's text."""
         columns = list(dict.fromkeys(column for row in rows for column in row))
         if any(find_column(columns, name) for name in ("image", "images", "audio", "video", "videos")):
@@ -168,7 +170,14 @@ class Schema:
 def find_column(columns: Sequence[str], *names: str) -> str | None:
     """The first of `names` that is a column, in any letter case."""
     folded = {column.strip().casefold(): column for column in reversed(columns)}
-    return next((name if name in columns else folded[name.casefold()] for name in names if name in columns or name.casefold() in folded), None)
+    return next(
+        (
+            name if name in columns else folded[name.casefold()]
+            for name in names
+            if name in columns or name.casefold() in folded
+        ),
+        None,
+    )
 
 
 def required_column(columns: Sequence[str], name: str, option: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from srt.data.forms import Chat, Completion, Pair, Schema, as_text
-from srt.data.sample import Message, Row, Span, UnusableRow, shared_length
+from srt.data.sample import Message, Row, Span, UnusableRow, answer_places, shared_length
 from srt.data.template import plain_template
 
 MAX_ROW_CHARACTERS = 1_000_000
@@ -33,7 +33,10 @@ def _difference(text: str, probe: str) -> Span:
 
 
 def _check_size(value: Any) -> None:
-    if len(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)) > MAX_ROW_CHARACTERS:
+    if (
+        len(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+        > MAX_ROW_CHARACTERS
+    ):
         raise UnusableRow("too_large")
 
 
@@ -49,10 +52,11 @@ class Renderer:
     ) -> None:
         self.tokenizer, self.schema, self.formatting_func = tokenizer, schema, formatting_func
         self.eos = tokenizer.eos_token
-        self.is_plain = not schema.text and (
-            type(schema.form) is Pair or (isinstance(schema.form, Chat) and not (chat_template or tokenizer.chat_template))
-        )
-        self.chat_template = plain_template(tokenizer) if self.is_plain else chat_template
+        plain = plain_template(tokenizer)
+        has_own_template = (chat_template or tokenizer.chat_template) not in (None, "", plain)
+        needs_template = type(schema.form) is Pair or (isinstance(schema.form, Chat) and not has_own_template)
+        self.is_plain = needs_template and not schema.text
+        self.chat_template = plain if self.is_plain else chat_template
         specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.special_tokens = tuple(specials | set(tokenizer.all_special_tokens))
 
@@ -124,7 +128,11 @@ class Renderer:
         except ValueError:
             raise UnusableRow("malformed") from None
         _check_size(tools)
-        arguments = {"chat_template": self.chat_template, "tools": tools or None, **(row.get("chat_template_kwargs") or {})}
+        arguments = {
+            "chat_template": self.chat_template,
+            "tools": tools or None,
+            **(row.get("chat_template_kwargs") or {}),
+        }
         # TRL passes messages on as they are. Standard ones serve where the template can't read those.
         attempts = [messages] if self.is_plain else [form.as_given(row), messages]
         for attempt in attempts:
@@ -145,17 +153,15 @@ class Renderer:
 
     def _chat(self, given: list[Message], messages: list[Message], arguments: dict[str, Any]) -> Rendering:
         text = self._apply(given, arguments)
-        answers = [
-            place
-            for place, message in enumerate(messages)
-            if message["role"] == "assistant" and (message["content"].strip() or message.get("tool_calls"))
-        ]
+        answers = answer_places(messages)
 
         def probe(places: Sequence[int]) -> str:
             stand_ins = {place: {"role": given[place]["role"], "content": _STAND_IN} for place in places}
             return self._apply([stand_ins.get(place, message) for place, message in enumerate(given)], arguments)
 
-        spans = _verbatim_spans(text, probe(answers).split(_STAND_IN), [messages[place]["content"] for place in answers])
+        spans = _verbatim_spans(
+            text, probe(answers).split(_STAND_IN), [messages[place]["content"] for place in answers]
+        )
         if spans is None:  # the template edits answers, or adds reasoning or tool calls to them
             spans = []
             for place in answers:

@@ -29,6 +29,8 @@ class Sample:
     response_bytes: int = 0
     instruction_ids: Tokens = ()
     truncated: bool = False
+    is_rewrite: bool = False
+    example: Row | None = None  # the row as the trainer has prepared it, where it has
 
     @property
     def instruction(self) -> str:
@@ -41,6 +43,19 @@ class Sample:
     @property
     def response_ids(self) -> Tokens:
         return tuple(token for start, stop in self.response_spans for token in self.ids[start:stop])
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(label != IGNORED for label in self.labels[1:])
+
+
+def answer_places(messages: Sequence[Message]) -> list[int]:
+    """Where the assistant says something or calls a tool."""
+    return [
+        place
+        for place, message in enumerate(messages)
+        if message["role"] == "assistant" and (message["content"].strip() or message.get("tool_calls"))
+    ]
 
 
 def text_of(messages: Sequence[Message], role: str) -> str:

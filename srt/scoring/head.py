@@ -72,7 +72,12 @@ class TrainingHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, transform: LogitTransform
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        targets: torch.Tensor,
+        transform: LogitTransform,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         chosen, entropy, best = hidden.new_empty(3, len(hidden), dtype=torch.float32).unbind()
         # A frozen head's gradient is known up to a factor for each row, so backward need not redo the logits.

@@ -18,6 +18,8 @@ from srt.scoring.head import LogitTransform, target_log_probs
 from srt.scoring.lora import compute_dtype, fused_lora
 from srt.scoring.tree import Query, TokenTree
 
+Losses = dict[Query, np.ndarray]
+
 _IDLE = Query.of((0,), (0,))
 _PLAIN_PASS_TOKENS = 512  # the plain path builds full logits
 
@@ -42,20 +44,20 @@ class Student:
         self.tokens_forwarded = 0
         keep_4bit_trainable(model)
 
-    def losses(self, queries: Sequence[Query]) -> list[np.ndarray]:
+    def losses(self, queries: Sequence[Query]) -> Losses:
         """Each query's token losses, in nats. With several ranks, all must ask the same; they share the work."""
         if not queries:
-            return []
+            return {}
         with torch.no_grad(), evaluating(self.model), self.autocast():
             packs = self.packs
             passes = self._plan(queries, packs)
-            found: dict[Query, np.ndarray] = {}
+            found: Losses = {}
             with self.packing() if packs else nullcontext():
                 for batch in passes[self.ranks.index :: self.ranks.count]:
                     found |= self._run(batch, self._packed_pass if packs else self._plain_pass)
         for share in self.ranks.gather(found):
             found |= share
-        return [found[query] for query in queries]
+        return found
 
     @cached_property
     def packs(self) -> bool:
@@ -135,7 +137,7 @@ class Student:
         # Sharded ranks wait for one another in every layer, so none may skip a pass.
         return [batch or [_IDLE] for batch in passes] if self.sharded else passes
 
-    def _run(self, batch: list[Query], run_pass: Callable[[list[Query]], list[np.ndarray]]) -> dict[Query, np.ndarray]:
+    def _run(self, batch: list[Query], run_pass: Callable[[list[Query]], list[np.ndarray]]) -> Losses:
         if not batch:
             return {}
         try:

@@ -1,0 +1,82 @@
+"""What the benchmarks share: the student, its training settings, and a results file that is saved as it grows."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+import srt
+
+STUDENT = "HuggingFaceTB/SmolLM2-135M"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="The folder of public data sets.")
+    parser.add_argument("--results", type=Path, default=Path("runs/benchmarks"), help="Where results are kept.")
+    return parser
+
+
+def student(name=STUDENT, four_bit=False):
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+    )
+    settings = {"quantization_config": quantization} if four_bit else {}
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, device_map=DEVICE, **settings)
+
+
+def tokenizer(name=STUDENT):
+    return AutoTokenizer.from_pretrained(name)
+
+
+def lora():
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def settings(**changes):
+    return {
+        "output_dir": tempfile.mkdtemp(prefix="srt-benchmark-"),
+        "per_device_train_batch_size": 8,
+        "learning_rate": 5e-4,
+        "num_train_epochs": 1,
+        "max_length": 512,
+        "activation_checkpointing": False,
+        "bf16": True,
+        "use_cpu": DEVICE == "cpu",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "logging_steps": 1000,
+    } | changes
+
+
+def decisions(trainer) -> list[dict]:
+    lines = Path(trainer.args.output_dir, "curation", "decisions.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def held_out_loss(model, rows, tokenizer) -> dict:
+    scored = srt.score(model, rows, tokenizer, ifd_only=True, max_length=512).to_pandas().dropna(subset="loss_response")
+    loss, tokens = scored["loss_response"], scored["response_tokens"]
+    return {"loss_tokens": float((loss * tokens).sum() / tokens.sum()), "loss_rows": float(loss.mean())}
+
+
+class Results(dict):
+    """Measurements by name. One that is already in the file isn't taken again."""
+
+    def __init__(self, path: Path):
+        super().__init__(json.loads(path.read_text()) if path.exists() else {})
+        self.path = path
+
+    def measure(self, name, function, *args, **kwargs):
+        if name not in self:
+            self[name] = function(*args, **kwargs)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_text(json.dumps(self, indent=1))
+            print(name, json.dumps(self[name]), flush=True)
+        return self[name]

@@ -1,0 +1,50 @@
+"""Whether a rewrite may replace its row."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from srt.reflection.protocol import Phase, Request, Rewrite
+from srt.scoring.scores import Scores
+
+MARGIN = 0.03  # half precision moves a mean loss by about this much
+
+_REASONING_TAG = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call)>")
+_SAME_SCRIPT = {"HIRAGANA": "CJK", "KATAKANA": "CJK"}
+
+
+def form_fault(request: Request, rewrite: Rewrite, special_tokens: Sequence[str]) -> str | None:
+    new = rewrite.response + (rewrite.instruction or "")
+    old = request.response + request.instruction
+    # The old answer may be junk in another language, and a translation's answer is in one on purpose.
+    scripts = {_script(request.instruction), _script(request.response), None}
+    faults = {
+        "special_token": any(token in new and token not in old for token in special_tokens),
+        "changed_language": _script(rewrite.response) not in scripts
+        or _script(rewrite.instruction or "") not in scripts,
+        "invalid_json": _is_json(request.response) and not _is_json(rewrite.response),
+        "changed_tags": set(_REASONING_TAG.findall(request.response)) != set(_REASONING_TAG.findall(rewrite.response)),
+    }
+    return next((fault for fault, applies in faults.items() if applies), None)
+
+
+def is_improvement(phase: Phase, old: Scores, new: Scores) -> bool:
+    """The paper's rule: a new instruction must raise IFD, and a new answer must lower r-IFD."""
+    higher, lower = (new.ifd, old.ifd) if phase == "instruction" else (old.rifd, new.rifd)
+    return higher is not None and lower is not None and higher > lower * (1 + MARGIN)
+
+
+def _script(text: str) -> str | None:
+    names = (unicodedata.name(character, "").partition(" ")[0] for character in text[:2000] if character.isalpha())
+    counts = Counter(_SAME_SCRIPT.get(name, name) for name in names)
+    counts["LATIN"] //= 4  # text in any script quotes names and code in this one
+    return next((script for script, count in counts.most_common(1) if count > 1), None)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict | list)
+    except (ValueError, RecursionError):
+        return False

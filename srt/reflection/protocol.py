@@ -1,0 +1,70 @@
+"""What a teacher is asked, and what it answers."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from threading import Event
+from typing import Any, Literal, Protocol
+
+from srt.data.sample import Message, Row
+
+Phase = Literal["instruction", "response"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A rejected row. `instruction` and `response` are its last exchange, which is the part to rewrite."""
+
+    instruction: str
+    response: str
+    messages: list[Message]
+    row: Row
+    index: int
+    reason: str
+    ifd: float | None
+    rifd: float | None
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    response: str
+    instruction: str | None = None
+
+
+Teacher = Callable[[Request], Rewrite | None | Awaitable[Rewrite | None]]
+RewriteCheck = Callable[[Request, Rewrite], bool]
+
+ANSWERED = "answered"
+FAILED = "failed"
+OVER_BUDGET = "over_budget"
+
+
+@dataclass(frozen=True)
+class Question:
+    """A prompt for a chat model, and the tags that its reply should hold, in order."""
+
+    text: str
+    tags: tuple[str, ...] = ()
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    status: str = ANSWERED  # or: declined, empty, refused, cut_off, malformed, failed, over_budget
+    tokens: int = 0
+    seconds: float = 0.0
+    cached: bool = False
+
+
+class Backend(Protocol):
+    """Something that answers questions. Each of `workers` threads hands it up to `batch_size` at a time."""
+
+    description: str
+    workers: int
+    batch_size: int
+    seconds_to_stop: float  # how long `answer` may go on once `stop` is set, if it heeds that at all
+
+    def cache_key(self, question: Any) -> Any:
+        """All that the reply depends on, as JSON values."""
+
+    def answer(self, questions: Sequence[Any], stop: Event) -> list[Reply]: ...

@@ -1,0 +1,115 @@
+"""A teacher of any kind, behind one interface: rows in, samples to judge out."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from srt.console import say
+from srt.data.encoding import Encoder
+from srt.data.forms import last_exchange
+from srt.data.sample import OK, Sample, answer_places
+from srt.extras import require
+from srt.options import TeacherOptions
+from srt.reflection.calls import CallQueue
+from srt.reflection.checks import form_fault
+from srt.reflection.function import FunctionBackend
+from srt.reflection.local import LocalBackend
+from srt.reflection.prompts import Prompts, read_rewrite
+from srt.reflection.protocol import ANSWERED, Backend, Phase, Reply, Request, Rewrite, RewriteCheck, Teacher
+from srt.reflection.store import Store
+from srt.scoring.scores import Scores
+
+
+def chat_backend(options: TeacherOptions) -> Backend:
+    if not options.teacher_base_url:
+        return LocalBackend(options)
+    require("openai", "A teacher on a server")
+    from srt.reflection.server import ServerBackend
+
+    backend = ServerBackend(options)
+    backend.check()
+    return backend
+
+
+def open_calls(backend: Backend, options: TeacherOptions, default_cache: Path, run: str) -> CallQueue:
+    say(f"Rows go to {backend.description}, in at most {options.teacher_max_calls:,} calls.")
+    return CallQueue(backend, Store(Path(options.teacher_cache or default_cache), run), options.teacher_max_calls)
+
+
+def request_for(sample: Sample, scores: Scores, phase: Phase, reason: str) -> Request | None:
+    """None where the last exchange is nothing that a teacher could rewrite, such as a tool call."""
+    asked, answered = last_exchange(sample.messages)
+    if asked < 0 or sample.messages[answered].get("tool_calls"):
+        return None
+    # Truncation has taken the last exchange, so no rewrite of it could fit.
+    if len(sample.response_spans) < len(answer_places(sample.messages)) and sample.truncated:
+        return None
+    # Tool results between the two would no longer fit a new instruction.
+    if phase == "instruction" and answered != asked + 1:
+        return None
+    instruction, response = (sample.messages[place]["content"] for place in (asked, answered))
+    return Request(
+        instruction, response, sample.messages, sample.row, sample.index, reason, scores.ifd, scores.rifd, phase
+    )
+
+
+@dataclass
+class Reflection:
+    """How rows are put to a teacher, and what is demanded of its replies."""
+
+    options: TeacherOptions
+    function: Teacher | None = None
+    prompts: Prompts | None = None
+    check: RewriteCheck | None = None
+    _chat: Backend | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if self.function is not None and not callable(self.function):
+            raise TypeError("`teacher` must be a function. To name a model, set `teacher_model`.")
+        if self.function and self.options.teacher_model:
+            raise ValueError("Pass either `teacher` or `teacher_model`, not both.")
+        if (self.prompts and not self.options.teacher_model) or (self.check and not self.has_teacher):
+            raise ValueError("`prompts` needs a `teacher_model`, and `rewrite_check` needs a teacher of either kind.")
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.function or self.options.teacher_model)
+
+    def connect(self) -> None:
+        """Reach or load a model now, so that a wrong name fails before anything else is waited for."""
+        if self.options.teacher_model and self._chat is None:
+            self._chat = chat_backend(self.options)
+
+    def open(self, default_cache: Path, run: str) -> CallQueue:
+        self.connect()
+        backend = FunctionBackend(self.function, self.options.teacher_concurrency, run) if self.function else self._chat
+        assert backend is not None
+        return open_calls(backend, self.options, default_cache, run)
+
+    def question(self, request: Request) -> Any:
+        return request if self.function else (self.prompts or Prompts()).question(request)
+
+    def read(self, reply: Reply, request: Request) -> Rewrite | str:
+        """The rewrite in a reply, or why there is none."""
+        if reply.status != ANSWERED:
+            return reply.status
+        rewrite = Rewrite(**json.loads(reply.text)) if self.function else read_rewrite(reply.text, request)
+        if rewrite is None or (request.phase == "instruction" and not (rewrite.instruction or "").strip()):
+            return "malformed"
+        if not rewrite.response.strip():
+            return "empty"
+        texts = (rewrite.response, rewrite.instruction if request.phase == "instruction" else None)
+        response, instruction = (
+            text and text.encode(errors="replace").decode() for text in texts
+        )  # no lone surrogates
+        return Rewrite(response or "", instruction)
+
+    def sample(self, old: Sample, request: Request, rewrite: Rewrite, encoder: Encoder) -> Sample | str:
+        """The rewritten row, or why it can't take the old one's place."""
+        if fault := form_fault(request, rewrite, encoder.renderer.special_tokens):
+            return fault
+        if self.check and not self.check(request, rewrite):
+            return "failed_check"
+        new = encoder.rewritten(old, rewrite.response, rewrite.instruction)
+        return "too_long" if new.truncated else new if new.status == OK else new.status

@@ -1,0 +1,30 @@
+"""Answers that are easy to predict for the wrong reason. They save many nats, so losses alone would favour them."""
+
+import numpy as np
+
+from srt.data.sample import Tokens
+
+
+def is_echo(instruction: str, answer: str) -> bool:
+    """Whether the answer ends by saying the instruction, or the start of it, and adds little before that."""
+    asked, said = (" ".join(text.casefold().split()).strip(" \"'.?!:") for text in (instruction, answer))
+    start = said.find(asked[:8])
+    if len(asked.encode()) < 8 or start < 0:
+        return False
+    copy = said[start:]
+    rest = copy.replace(asked, "").strip(" \"'.?!:")
+    return asked.startswith(rest) and (len(copy) >= start or (asked in copy and start < 250))
+
+
+def is_loop(answer: Tokens) -> bool:
+    """Whether a phrase, said three times or more in a row, makes up a good part of the answer."""
+    tokens = np.array(answer, dtype=np.int32)
+    for end in (len(tokens) - 2, len(tokens) * 2 // 3):
+        # The distance back to the same few tokens is the only period worth trying.
+        earlier = tokens[: end - 1].tobytes().rfind(tokens[end - 6 : end].tobytes()) if end > 6 else -1
+        if earlier >= 0:
+            period = end - 6 - earlier // tokens.itemsize
+            repeats = tokens[period:] == tokens[:-period]
+            if b"\1" * max(2 * period, 12, len(tokens) // 6 - period) in repeats.tobytes():
+                return True
+    return False
