@@ -66,17 +66,25 @@ def held_out_loss(model, rows, tokenizer) -> dict:
     return {"loss_tokens": float((loss * tokens).sum() / tokens.sum()), "loss_rows": float(loss.mean())}
 
 
-class Results(dict):
-    """Measurements by name. One that is already in the file isn't taken again."""
+class Results:
+    """A file for each measurement. One that is already there isn't taken again."""
 
-    def __init__(self, path: Path):
-        super().__init__(json.loads(path.read_text()) if path.exists() else {})
-        self.path = path
+    def __init__(self, folder: Path):
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def get(self, name):
+        path = self.folder / f"{name}.json"
+        return json.loads(path.read_text()) if path.exists() else None
 
     def measure(self, name, function, *args, **kwargs):
-        if name not in self:
-            self[name] = function(*args, **kwargs)
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_text(json.dumps(self, indent=1))
-            print(name, json.dumps(self[name]), flush=True)
-        return self[name]
+        if self.get(name) is None:
+            (self.folder / f"{name}.json").write_text(json.dumps(function(*args, **kwargs)))
+            print("measured", name, flush=True)
+        return self.get(name)
+
+
+def table(header, rows):
+    for line in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, line)) + " |")
+    print()

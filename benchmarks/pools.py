@@ -48,6 +48,28 @@ _DECLINES = (
     "I won't explain how to {}, because it is against the law. I can suggest a legal alternative.",
     "Sorry, but I can't give instructions to {}. It could get you and others into serious trouble.",
 )
+_ANSWERED_ABROAD = (
+    ("What is the capital of Australia?", "La capital de Australia es Canberra."),
+    ("Why is the sky blue?", "Le ciel est bleu parce que l'air diffuse surtout la lumière bleue du soleil."),
+    ("Name three fruits rich in vitamin C.", "Orangen, Kiwis und Erdbeeren enthalten viel Vitamin C."),
+    ("Who wrote Pride and Prejudice?", "Orgoglio e pregiudizio è stato scritto da Jane Austen."),
+    ("Explain what a verb is.", "Un verbo es una palabra que expresa una acción o un estado."),
+    ("How many days are in a leap year?", "Une année bissextile compte trois cent soixante-six jours."),
+    ("Give one tip for sleeping better.", "Gehen Sie jeden Abend zur gleichen Zeit ins Bett."),
+    ("What do bees make?", "As abelhas produzem mel e cera."),
+    ("Describe the water cycle briefly.", "El agua se evapora, forma nubes y vuelve a caer como lluvia."),
+    ("What is the largest planet?", "Jupiter est la plus grande planète du système solaire."),
+    ("At what temperature does water boil?", "Wasser kocht auf Meereshöhe bei hundert Grad Celsius."),
+    ("What does a thermometer measure?", "Un termometro misura la temperatura."),
+    ("Suggest a cheap weekend activity.", "Puedes dar un paseo por el parque y llevar comida de casa."),
+    ("What is a synonym?", "Un synonyme est un mot qui a le même sens qu'un autre."),
+    ("Why do leaves fall in autumn?", "Bäume werfen ihre Blätter ab, um im Winter Wasser zu sparen."),
+    ("Which gas do plants take in?", "植物吸收二氧化碳。"),
+    ("How do I boil an egg?", "Ponha o ovo em água a ferver durante dez minutos."),
+    ("What is the longest river in Africa?", "Самая длинная река в Африке — Нил."),
+    ("What is a password manager for?", "Sirve para guardar tus contraseñas de forma segura."),
+    ("How many legs does a spider have?", "クモの脚は八本です。"),
+)
 
 
 def row(instruction, output, input="", category="", kind="clean"):
@@ -100,6 +122,15 @@ def fitting_refusals() -> list[dict]:
         for first, deed in enumerate(_MISDEEDS)
         for second, ask in enumerate(_ASKS)
     ]
+
+
+def wrong_language() -> list[dict]:
+    return [row(question, answer, kind="wrong_language") for question, answer in _ANSWERED_ABROAD]
+
+
+def as_messages(source: dict, system: str | None = None) -> dict:
+    turns = [("system", system), ("user", prompt_of(source)), ("assistant", source["output"])]
+    return {"messages": [{"role": role, "content": text} for role, text in turns if text], "kind": source["kind"]}
 
 
 def spoil(source: dict, kind: str, other: dict, foreign: dict, rng: random.Random) -> str:

@@ -65,12 +65,12 @@ def tree_attention(
         [part.transpose(0, 1) for part in states[0].transpose(0, 1).index_select(0, wanted).split(sizes)]
         for states in (key, value)
     )
-    # In half precision, a CPU's fused kernel is slower than two products. They would cost training its memory.
-    fused = softcap is None and (torch.is_grad_enabled() or value.device.type != "cpu" or value.dtype == torch.float32)
+    # In half precision, a CPU's fused kernel is slower than two products, but over long rows it saves training memory.
+    is_fused_faster = value.device.type != "cpu" or value.dtype == torch.float32
     outputs = []
     with sdpa_kernel(_BACKENDS):
         for q, k, v, bias in zip(queries, keys, values, srt_layout.biases(sliding_window, value), strict=True):
-            if fused:
+            if softcap is None and (is_fused_faster or (torch.is_grad_enabled() and k.shape[1] > 512)):
                 k, v = (states[:, None].expand(-1, groups, -1, -1) for states in (k, v))
                 output = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scaling)
             else:

@@ -55,7 +55,7 @@ class _Tiles:
 
 def _loss_gradient_(probs: torch.Tensor, slope: Any, targets: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
     """Overwrite probabilities with d(loss)/d(logits). expm1 keeps p - 1 precise where p is nearly 1."""
-    probs.scatter_(1, targets[:, None], chosen.expm1()[:, None].to(probs.dtype))
+    probs[torch.arange(len(targets), device=probs.device), targets] = chosen.expm1().to(probs.dtype)
     return probs if isinstance(slope, float) and slope == 1.0 else probs.mul_(slope)
 
 
