@@ -96,7 +96,11 @@ def plan():
     for source in ("korean", "chinese", "chatml"):
         yield f"blind-{source}", (source, "calibrated"), {"junk": 0.3}
     yield "fitting", ("alpaca", "calibrated", LARGE), {"extra": pools.fitting_refusals()[:32]}
-    yield "hard-kinds", ("alpaca", "calibrated", 320), {"junk": 0.24, "kinds": pools.HARD_JUNK, "extra": pools.wrong_language()}
+    yield (
+        "hard-kinds",
+        ("alpaca", "calibrated", 320),
+        {"junk": 0.24, "kinds": pools.HARD_JUNK, "extra": pools.wrong_language()},
+    )
     yield "hard-60", ("alpaca", "calibrated"), {"junk": 0.6}
     yield "hard-alike", ("alike", "calibrated"), {"junk": 0.3}
     for name, junk in (("clean", 0.0), ("noisy", 0.3)):

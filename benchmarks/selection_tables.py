@@ -36,7 +36,16 @@ def print_tables(results, names):
     curated = {name: runs for name, runs in groups.items() if "kinds" in runs[0]}
 
     common.table(
-        ["Run", "Seeds", "Junk in pool", "Junk trained", "Places filled", "Clean called misaligned", "Tokens", "Seconds"],
+        [
+            "Run",
+            "Seeds",
+            "Junk in pool",
+            "Junk trained",
+            "Places filled",
+            "Clean called misaligned",
+            "Tokens",
+            "Seconds",
+        ],
         [
             [
                 name,
@@ -53,12 +62,21 @@ def print_tables(results, names):
     evaluated = {name: runs for name, runs in groups.items() if "loss_rows" in runs[0]}
     common.table(
         ["Run", "Loss over tokens", "Loss over rows", "Seconds"],
-        [[name, spread(runs, "loss_tokens"), spread(runs, "loss_rows"), round(runs[0]["seconds"])] for name, runs in evaluated.items()],
+        [
+            [name, spread(runs, "loss_tokens"), spread(runs, "loss_rows"), round(runs[0]["seconds"])]
+            for name, runs in evaluated.items()
+        ],
     )
     common.table(
         ["Run", "Each kind: trained on / misaligned / rows"],
         [
-            [name, "; ".join(f"{kind} {(each := counts(runs, [kind]))['selected']}/{each['misaligned']}/{each.total()}" for kind in sorted(runs[0]["kinds"]))]
+            [
+                name,
+                "; ".join(
+                    f"{kind} {(each := counts(runs, [kind]))['selected']}/{each['misaligned']}/{each.total()}"
+                    for kind in sorted(runs[0]["kinds"])
+                ),
+            ]
             for name, runs in curated.items()
             if len(runs[0]["kinds"]) > 1
         ],
@@ -66,8 +84,14 @@ def print_tables(results, names):
     for run in groups.get("clean-dolly", []):
         overall = share(counts([run]), "selected")
         mix = {name: Counter(reasons) for name, reasons in run["categories"].items()}
-        common.table(["Category", "Rows", "Share kept"], [[name, each.total(), f"{share(each, 'selected') / overall:.2f}"] for name, each in mix.items()])
-    plot({name.split("-")[-1]: runs for name, runs in groups.items() if name.startswith("noisy-alpaca")}, results.folder / "selection.png")
+        common.table(
+            ["Category", "Rows", "Share kept"],
+            [[name, each.total(), f"{share(each, 'selected') / overall:.2f}"] for name, each in mix.items()],
+        )
+    plot(
+        {name.split("-")[-1]: runs for name, runs in groups.items() if name.startswith("noisy-alpaca")},
+        results.folder / "selection.png",
+    )
 
 
 def plot(arms, path):
@@ -79,7 +103,13 @@ def plot(arms, path):
     }
     for axes, (title, measure) in zip(figure.subplots(1, 3, sharey=True), measures.items(), strict=True):
         for arm, runs in reversed(arms.items()):
-            axes.plot([measure(run) for run in runs], [arm] * len(runs), "o", color="C0" if arm == "calibrated" else "gray", alpha=0.7)
+            axes.plot(
+                [measure(run) for run in runs],
+                [arm] * len(runs),
+                "o",
+                color="C0" if arm == "calibrated" else "gray",
+                alpha=0.7,
+            )
         axes.set_title(title, fontsize=10)
         axes.grid(axis="y", alpha=0.3)
     figure.savefig(path, dpi=100)

@@ -1,8 +1,6 @@
 """One window at a time: score, select, reflect, record."""
 
-import base64
 import time
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ import numpy as np
 from srt.console import say
 from srt.curation.health import Health
 from srt.curation.reflector import ACCEPTED, Reflector, Trial
+from srt.curation.tally import Tally
 from srt.data.forms import as_text
 from srt.data.sample import Sample
 from srt.distributed import Ranks
@@ -50,7 +49,7 @@ class Curator:
         self.selector, self.health = Selector(options, policy), Health(options)
         self.reflector: Reflector | None = None
         self.totals: Counter[str] = Counter()
-        self.times_trained = bytearray()
+        self.times_drawn, self.times_trained = Tally(), Tally()
         bounds = (options.min_ifd, options.max_ifd, options.max_rifd)
         # A fixed bound means nothing for an estimate.
         self.is_exact = options.exact_scores or options.selection_policy == "top_ifd" or bounds != (None,) * 3
@@ -88,14 +87,15 @@ class Curator:
             "selector": self.selector.state_dict(),
             "health": self.health.state_dict(),
             "totals": dict(self.totals),
-            "times_trained": base64.b64encode(zlib.compress(self.times_trained)).decode(),
+            "times_drawn": self.times_drawn.saved(),
+            "times_trained": self.times_trained.saved(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.selector.load_state_dict(state["selector"])
         self.health.load_state_dict(state["health"])
         self.totals = Counter(state["totals"])
-        self.times_trained = bytearray(zlib.decompress(base64.b64decode(state["times_trained"])))
+        self.times_drawn, self.times_trained = Tally(state["times_drawn"]), Tally(state["times_trained"])
 
     def teacher_reading(self) -> dict[str, float]:
         return self.reflector.reading() | {"trained_on": self.totals["rewrites_trained"]} if self.reflector else {}
@@ -128,12 +128,12 @@ class Curator:
         return candidates[: len(samples)], decoys
 
     def _candidate(self, sample: Sample, scores: Scores, window: Window) -> Candidate:
-        options, index = self.options, sample.index
+        options = self.options
         is_protected = as_text(sample.row.get(options.protect_column or "")).strip().casefold() in _TRUE
         return Candidate(
             sample,
             scores,
-            times_trained=self.times_trained[index] if index < len(self.times_trained) else 0,
+            times_trained=self.times_trained[sample.index],
             group=as_text(sample.row.get(options.select_within)) if options.select_within else None,
             cost=len(sample.ids) if window.counts_tokens else 1,
             reason="protected" if is_protected and sample.is_trainable else None,
@@ -153,7 +153,7 @@ class Curator:
             verdict = rewrite.reason or ACCEPTED
             if not (found and self.selector.gate.admits_rewrite(found)):
                 verdict = "misaligned"
-            elif not is_improvement(trial.job.phase, before, rewrite.scores):
+            elif not is_improvement(trial.job.phase, before, rewrite.scores, screen.scorer.student.rounding):
                 verdict = "not_improved"
             rewrite.reason = "selected" if verdict == ACCEPTED else "not_improved"
             if self.reflector:
@@ -179,16 +179,16 @@ class Curator:
     def _account(self, record: StepRecord, window: Window) -> None:
         self.totals.update(each.reason or "" for each in record.candidates)
         self.totals["drawn"] += len(record.candidates)
-        for index, is_rewrite in (
-            (each.sample.index, each.sample.is_rewrite) for each in record.candidates if each.is_kept
-        ):
-            self.totals.update(kept=1, rewrites_trained=int(is_rewrite))
-            self.times_trained.extend(bytes(max(0, index + 1 - len(self.times_trained))))
-            self.times_trained[index] = min(255, self.times_trained[index] + 1)
-        record.teacher, record.rewrites = (
-            self.teacher_reading(),
-            self.reflector.take_outcomes() if self.reflector else [],
-        )
+        for candidate in record.candidates:
+            sample = candidate.sample
+            if not (sample.is_rewrite or self.times_drawn[sample.index]):
+                record.first_seen.append(sample)
+            self.times_drawn.add(sample.index)
+            if candidate.is_kept:
+                self.totals.update(kept=1, rewrites_trained=int(sample.is_rewrite))
+                self.times_trained.add(sample.index)
+        if self.reflector:
+            record.teacher, record.rewrites = self.teacher_reading(), self.reflector.take_outcomes()
         record.alerts = self.health.check(record, window.places)
         for _, text in record.alerts:
             say(text)

@@ -34,8 +34,8 @@ class Health:
         alerts = {}
         if self.options.selection_policy == "calibrated" and not record.gate["active"]:
             alerts["The gate stands down"] = (
-                "The student can't tell this data's rows from mismatched pairs, so the gate stands down: rows are drawn "
-                "at random, and only echoes and loops are dropped. It comes back by itself if the student learns to."
+                "The student can't tell this data's rows from mismatched pairs, so the gate stands down: rows are "
+                "drawn at random, and only echoes and loops are dropped. It comes back if the student learns to."
             )
         self.teacher_faults += [each["fault"] for each in record.rewrites]
         if len(self.teacher_faults) >= 5 and all(self.teacher_faults):

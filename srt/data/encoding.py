@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 from srt.data.forms import Pair
 from srt.data.rendering import MAX_ROW_CHARACTERS, Renderer, Rendering
@@ -51,7 +50,7 @@ class Encoder:
             if sample.status == OK and original.labels != ours.labels[: len(original.labels)]:
                 sample.labels = _masked_like(original, sample)
             if "input_ids" in original.row:
-                sample.row |= {"input_ids": list(sample.ids), "labels": list(sample.labels)}
+                sample.row = _with_tokens(sample.row, sample)
             return sample
         return self._spliced(original, response, instruction)
 
@@ -72,7 +71,7 @@ class Encoder:
             response_spans=(*original.response_spans[:-1], (start, start + len(answer))),
             messages=[*original.messages[:-1], {"role": "assistant", "content": response}],
         )
-        sample.row = original.row | {"input_ids": list(sample.ids), "labels": list(sample.labels)}
+        sample.row = _with_tokens(original.row, sample)
         self._finish([sample])
         return sample
 
@@ -169,6 +168,14 @@ class Encoder:
                 sample.status = "empty_instruction"
             elif not answer.strip():
                 sample.status = "response_truncated" if answered and sample.truncated else "empty_response"
+
+
+def _with_tokens(row: Row, sample: Sample) -> Row:
+    """A pre-tokenized row, brought up to date."""
+    labelled = [int(label != IGNORED) for label in sample.labels]
+    masks = {"attention_mask": [1] * len(labelled), "completion_mask": labelled, "assistant_masks": labelled}
+    tokens = {"input_ids": list(sample.ids), "labels": list(sample.labels)}
+    return row | tokens | {column: mask for column, mask in masks.items() if column in row}
 
 
 def _mask(labels: Tokens, keep: Sequence[int]) -> Tokens:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, load_dataset, load_from_disk
 from datasets.table import InMemoryTable
 
-from srt.data.forms import INPUT_NAMES, INSTRUCTION_NAMES, RESPONSE_NAMES, as_text
+from srt.data.forms import INPUT_NAMES, INSTRUCTION_NAMES, RESPONSE_NAMES, as_text, columns_of
 from srt.data.sample import Row
 from srt.options import ColumnOptions
 
@@ -47,6 +47,7 @@ def load_data(source: Any, options: ColumnOptions | None = None, split: str = "t
             source = load_from_disk(str(path))
         elif path.is_file() or path.suffix.lower() in SUFFIXES:
             source = _read_file(path, text_columns)
+            source.info.download_checksums = {str(path.resolve()): {}}  # where `datasets` notes its own sources
         else:
             source = load_dataset(str(source), **hub_options)
     if isinstance(source, DatasetDict | IterableDatasetDict):
@@ -58,6 +59,16 @@ def load_data(source: Any, options: ColumnOptions | None = None, split: str = "t
     if isinstance(source, Dataset) and not len(source):
         raise ValueError("The data has no rows.")
     return source
+
+
+def whole_dataset(source: Any, options: ColumnOptions | None = None, split: str = "train") -> Dataset:
+    dataset = load_data(source, options, split)
+    return plain(dataset if isinstance(dataset, Dataset) else load_data(list(dataset), options))
+
+
+def source_file(dataset: Any) -> str | None:
+    """The local file that a data set was read from."""
+    return next((name for name in dataset.info.download_checksums or () if Path(name).is_file()), None)
 
 
 def preview(dataset: Any) -> list[Row]:
@@ -135,8 +146,8 @@ def _json_rows(text: str, path: Path) -> list:
         if text.lstrip().startswith("[") or sum(isinstance(row, dict) for row in rows) * 2 < len(rows):
             raise ValueError(f"{path} is not valid JSON or JSON Lines: {error}.") from None
         return rows
-    if isinstance(document, dict) and len(document) == 1 and (rows := document.get("data") or document.get("train")):
-        return rows
+    if isinstance(document, dict) and len(document) == 1 and document.keys() & {"data", "train"}:
+        (document,) = document.values()
     return document if isinstance(document, list) else [document]
 
 
@@ -171,11 +182,11 @@ def _table_rows(text: str, path: Path) -> list[Row]:
     return rows
 
 
-def check_output(path: Path, source: Any = None) -> None:
+def check_output(path: Path, *inputs: Any) -> None:
     """Fail before the work is done, not after."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"Can't write {path}. End its name in one of: {', '.join(SUFFIXES)}.")
-    if isinstance(source, str | os.PathLike) and path.resolve() == Path(source).resolve():
+    if path.resolve() in [Path(each).resolve() for each in inputs if each]:
         raise ValueError(f"The output would overwrite the input, {path}. Choose another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -191,7 +202,7 @@ def write_rows(rows: Sequence[Row], path: Path) -> None:
             if suffix == ".json":
                 json.dump(list(rows), file, ensure_ascii=False, indent=1, default=str)
             elif suffix in (".csv", ".tsv"):
-                columns = list(dict.fromkeys(column for row in rows for column in row))
+                columns = columns_of(rows)
                 writer = csv.writer(file, delimiter="," if suffix == ".csv" else "\t")
                 writer.writerows([columns, *([as_text(row.get(column)) for column in columns] for row in rows)])
             else:

@@ -149,10 +149,10 @@ class Schema:
         cls, rows: Sequence[Row], options: ColumnOptions, text_field: str = "text", formatted: bool = False
     ) -> "Schema":
         """Recognise the form of some rows. With `formatted`, a function makes each row's text."""
-        columns = list(dict.fromkeys(column for row in rows for column in row))
+        columns = columns_of(rows)
         if any(find_column(columns, name) for name in ("image", "images", "audio", "video", "videos")):
             raise ValueError("Only text can be scored. Remove the image, audio or video column, or use SFTTrainer.")
-        form = _detect_form(rows, columns, options)
+        form = detect_form(rows, options)
         text = "text" if formatted else find_column(columns, text_field)
         # TRL prefers messages, or a prompt and completion, to any text.
         if isinstance(form, Chat | Completion) or (form and text in vars(form).values() and not formatted):
@@ -187,7 +187,12 @@ def required_column(columns: Sequence[str], name: str, option: str) -> str:
     return column
 
 
-def _detect_form(rows: Sequence[Row], columns: list[str], options: ColumnOptions) -> Pair | Chat | None:
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row))
+
+
+def detect_form(rows: Sequence[Row], options: ColumnOptions) -> Pair | Chat | None:
+    columns = columns_of(rows)
     named = {
         option: required_column(columns, name, option)
         for option in ("instruction_column", "input_column", "response_column")

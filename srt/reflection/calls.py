@@ -1,15 +1,14 @@
 """Calls to a back end: in the background, within a budget, and never made twice."""
 
-import hashlib
-import json
 import os
 import time
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from threading import Condition, Event, Thread
-from typing import Any
+from typing import Any, Self
 
+from srt.digest import digest
 from srt.reflection.protocol import FAILED, OVER_BUDGET, Backend, Reply
 from srt.reflection.store import Store
 
@@ -46,12 +45,17 @@ class CallQueue:
         for thread in self._threads:
             thread.start()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
     def has_room(self, question: Any, is_urgent: bool) -> bool:
-        """Whether it is worth submitting. Half of the queue is kept for urgent questions, whose priority starts at 0."""
+        """Whether it is worth submitting. Half of the queue is kept for urgent questions, of priority 0."""
+        room = self.capacity if is_urgent else self.capacity // 2
         with self._changed:
-            if self._stop.is_set() or len(self._waiting) + len(self._finished) >= self.capacity // (
-                1 if is_urgent else 2
-            ):
+            if self._stop.is_set() or len(self._waiting) + len(self._finished) >= room:
                 return False
             ahead = sum(not is_urgent or call.priority[0] == 0 for call in self._waiting)
         return ahead < self.budget - self.store.spending()[0] or self.store.reply(self._key(question)) is not None
@@ -106,7 +110,7 @@ class CallQueue:
             thread.join(max(0, deadline - time.monotonic()))
 
     def _key(self, question: Any) -> str:
-        return hashlib.sha256(json.dumps(self.backend.cache_key(question), default=str).encode()).hexdigest()
+        return digest(self.backend.cache_key(question))
 
     def _work(self) -> None:
         try:

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from srt.reflection.protocol import Phase, Request, Rewrite
 from srt.scoring.scores import Scores
 
-MARGIN = 0.03  # half precision moves a mean loss by about this much
-
 _REASONING_TAG = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call)>")
 _SAME_SCRIPT = {"HIRAGANA": "CJK", "KATAKANA": "CJK"}
 
@@ -30,10 +28,10 @@ def form_fault(request: Request, rewrite: Rewrite, special_tokens: Sequence[str]
     return next((fault for fault, applies in faults.items() if applies), None)
 
 
-def is_improvement(phase: Phase, old: Scores, new: Scores) -> bool:
+def is_improvement(phase: Phase, old: Scores, new: Scores, margin: float) -> bool:
     """The paper's rule: a new instruction must raise IFD, and a new answer must lower r-IFD."""
     higher, lower = (new.ifd, old.ifd) if phase == "instruction" else (old.rifd, new.rifd)
-    return higher is not None and lower is not None and higher > lower * (1 + MARGIN)
+    return higher is not None and lower is not None and higher > lower * (1 + margin)
 
 
 def _script(text: str) -> str | None:

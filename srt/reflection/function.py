@@ -23,7 +23,7 @@ class FunctionBackend:
         self.identity = getattr(function, "cache_key", None) or run
         self._lock = Lock()
 
-    def cache_key(self, question: Request) -> Any:
+    def cache_key(self, question: Request) -> list:
         return ["function", self.identity, question.phase, question.messages, question.row]
 
     def answer(self, questions: Sequence[Request], stop: Event) -> list[Reply]:

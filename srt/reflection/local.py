@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from threading import Event
-from typing import Any
 
 import torch
 
@@ -30,7 +29,7 @@ class LocalBackend:
         with torch.random.fork_rng():
             self.model = load_model(self.name)
 
-    def cache_key(self, question: Question) -> Any:
+    def cache_key(self, question: Question) -> list:
         return ["local", self.name, self.max_tokens, question.text]
 
     def answer(self, questions: Sequence[Question], stop: Event) -> list[Reply]:

@@ -31,7 +31,7 @@ class Rewrite:
     instruction: str | None = None
 
 
-Teacher = Callable[[Request], Rewrite | None | Awaitable[Rewrite | None]]
+Teacher = Callable[[Request], Rewrite | Awaitable[Rewrite | None] | None]
 RewriteCheck = Callable[[Request, Rewrite], bool]
 
 ANSWERED = "answered"
@@ -64,7 +64,7 @@ class Backend(Protocol):
     batch_size: int
     seconds_to_stop: float  # how long `answer` may go on once `stop` is set, if it heeds that at all
 
-    def cache_key(self, question: Any) -> Any:
+    def cache_key(self, question: Any) -> list:
         """All that the reply depends on, as JSON values."""
 
     def answer(self, questions: Sequence[Any], stop: Event) -> list[Reply]: ...

@@ -44,7 +44,7 @@ class ServerBackend:
                 remedy = f"Check the key in {KEY_VARIABLE}."
             raise ConnectionError(f"The teacher {self.description} failed: {describe_error(error)} {remedy}") from None
 
-    def cache_key(self, question: Question) -> Any:
+    def cache_key(self, question: Question) -> list:
         return ["server", self.url, self.model, self.max_tokens, question.text]
 
     def answer(self, questions: Sequence[Question], stop: Event) -> list[Reply]:

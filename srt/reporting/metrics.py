@@ -13,8 +13,6 @@ from srt.scoring.scores import Scores
 from srt.selection.policies import REJECTED_REASONS
 
 SECTIONS = ("curation/", "scores/", "gate/", "cost/", "teacher/", "groups/")
-SCORE_BINS = np.linspace(0, 1.5, 31)  # fixed, so that one step compares with another; the last takes all above
-WEIGHT_BINS = np.linspace(0, 2.5, 26)
 _MOST_POINTS = 20_000
 _MOST_GROUPS = 20
 
@@ -107,7 +105,3 @@ class Interval:
                 name = self._groups.setdefault(point.group, name if is_label else f"group_{len(self._groups)}")
                 kept.setdefault(name, []).append(point.is_kept)
         return {f"groups/keep_rate_{name}": sum(flags) / len(flags) for name, flags in kept.items()}
-
-
-def histogram(values: Any, bins: np.ndarray) -> np.ndarray:
-    return np.histogram(np.clip(values, bins[0], bins[-1]), bins)[0]

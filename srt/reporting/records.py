@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from srt.data.sample import Sample
+from srt.reporting.display import shortened
 from srt.reporting.folder import RunFolder
 from srt.scoring.scores import Scores
 from srt.selection.policies import Candidate
@@ -17,18 +19,17 @@ class StepRecord:
     gate: dict[str, float | None]
     tokens_scored: int
     seconds: float
+    first_seen: list[Sample] = field(default_factory=list)
     teacher: dict[str, float] = field(default_factory=dict)
     rewrites: list[dict[str, Any]] = field(default_factory=list)
     alerts: list[tuple[str, str]] = field(default_factory=list)
 
     def write_to(self, folder: RunFolder) -> None:
-        if self.epoch == 0:  # the report and the export need no other copy of the data
-            originals = (each.sample for each in self.candidates if not each.sample.is_rewrite)
-            rows = (
-                {"index": sample.index, "row": sample.row, "preview": preview(sample.instruction, sample.response)}
-                for sample in originals
-            )
-            folder.append("rows", rows, strict=False)
+        rows = (
+            {"index": sample.index, "row": sample.row, "preview": shortened(sample.instruction, sample.response)}
+            for sample in self.first_seen
+        )
+        folder.append("rows", rows, strict=False)  # so the report and the export need no other copy of the data
         folder.append("rewrites", self.rewrites, strict=False)
         folder.append("decisions", map(self.decision, self.candidates))
         folder.append("steps", [self._summary()])
@@ -56,7 +57,3 @@ class StepRecord:
             "decoys": [[round(each.ifd or 0, 3), round(each.rifd or 0, 3)] for each in self.decoys],
             "alerts": [text for _, text in self.alerts],
         }
-
-
-def preview(*texts: str) -> list[str]:
-    return [text if len(text) <= 400 else text[:400] + "…" for text in texts]

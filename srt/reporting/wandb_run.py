@@ -6,8 +6,9 @@ from typing import Any
 
 import wandb
 
-from srt.reporting.metrics import SCORE_BINS, WEIGHT_BINS, Interval, histogram
-from srt.reporting.records import StepRecord, preview
+from srt.reporting.display import SCORE_BINS, WEIGHT_BINS, histogram, shortened
+from srt.reporting.metrics import Interval
+from srt.reporting.records import StepRecord
 
 _TABLE_ROWS = 100
 _SCATTER_POINTS = 1000
@@ -24,7 +25,7 @@ class WandbReporter:
 
     def add(self, record: StepRecord) -> None:
         for title, text in record.alerts:
-            self.run.alert(title=title, text=text, level=wandb.AlertLevel.WARN)
+            self.run.alert(title=title, text=text, level="WARN")
         for each in record.candidates:
             scores, decision = each.scores, "kept" if each.is_kept else "rejected"
             if scores.ifd is not None:
@@ -57,7 +58,7 @@ class WandbReporter:
         self.run.log({**scalars, **charts, "train/global_step": step})
 
     def _texts(self, *texts: str) -> list[str]:
-        return preview(*texts) if self.log_samples else []
+        return shortened(*texts) if self.log_samples else []
 
     def _tables(self) -> dict[str, Any]:
         tables = {}

@@ -10,7 +10,7 @@ from datasets.table import InMemoryTable
 from tqdm import tqdm
 
 from srt.data.encoding import Encoder
-from srt.data.files import load_data, plain, rows_of
+from srt.data.files import rows_of, whole_dataset
 from srt.data.sample import Row, Sample
 from srt.data.survey import encoder_for
 from srt.models import context_length, load_model, load_tokenizer
@@ -55,11 +55,6 @@ def score(
         pa.array([getattr(each, name) for each in scores], _TYPES.get(name, pa.float64())) for name in SCORE_COLUMNS
     ]
     return concatenate_datasets([dataset, Dataset(InMemoryTable(pa.table(arrays, names)))], axis=1)
-
-
-def whole_dataset(data: Any, columns: ColumnOptions) -> Dataset:
-    dataset = load_data(data, columns)
-    return plain(dataset if isinstance(dataset, Dataset) else load_data(list(dataset), columns))
 
 
 def load_scorer(

@@ -78,11 +78,14 @@ class Scorer:
     def queries(self, sample: Sample) -> list[Query]:
         answer, instruction = sample.response_ids, sample.instruction_ids
         return [
-            Query(sample.ids[: sample.response_spans[-1][1]], sample.response_spans),
+            self.forward(sample),
             self.alone(answer),
             self.reverse(answer, instruction),
             self.alone(instruction[: self.context // 2]),
         ]
+
+    def forward(self, sample: Sample) -> Query:
+        return Query(sample.ids[: sample.response_spans[-1][1]], sample.response_spans)
 
     def alone(self, target: Tokens) -> Query:
         return Query.of(self.start, target)

@@ -80,12 +80,14 @@ class Student:
                     actual = np.concatenate(self._packed_pass(trial))
             except (NotImplementedError, TypeError):
                 return False
-            precise = compute_dtype(model.get_input_embeddings().weight) == torch.float32
-        return bool(np.abs(actual - expected).mean() < (1e-3 if precise and not self._quantized else 0.25))
+        return bool(np.abs(actual - expected).mean() < 8 * self.rounding)
 
-    @property
-    def _quantized(self) -> bool:
-        return getattr(self.language_model, "is_quantized", False)
+    @cached_property
+    def rounding(self) -> float:
+        """About how far this model's arithmetic moves a mean loss."""
+        with self.autocast():
+            is_fp32 = compute_dtype(self.language_model.get_input_embeddings().weight) == torch.float32
+        return 1e-4 if is_fp32 and not getattr(self.language_model, "is_quantized", False) else 0.03
 
     @contextmanager
     def packing(self) -> Iterator[None]:

@@ -9,7 +9,6 @@ import torch
 
 from srt.data.sample import Span, Tokens, shared_length
 
-
 # Matrix libraries compile a kernel for each new shape, so sizes are rounded up to keep the shapes few.
 _ROUND_TO = 32
 

@@ -108,7 +108,7 @@ class Selector:
         for candidate in ranked:
             queues[candidate.group or ""].append(candidate)
 
-        chosen = []
+        chosen: list[Candidate] = []
         free = places - sum(each.cost for each in window if each.is_kept)
         while queues and free > 0:
             group = max(queues, key=self.credit.__getitem__)

@@ -1,15 +1,14 @@
 """Kept rows to this rank's micro-batches."""
 
 import math
-from importlib import import_module
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import pyarrow as pa
 import torch
 from datasets import Dataset
 from datasets.table import InMemoryTable
-
 from trl import pack_dataset
 
 from srt.data.sample import IGNORED, Row, Sample
@@ -33,7 +32,7 @@ class Batcher:
         self.collate = trainer._get_collator_with_removed_columns(trainer.data_collator, "training")
 
     def micro_batches(self, kept: Sequence[tuple[Sample, float]], count: int) -> tuple[list[MicroBatch], int]:
-        """Exactly `count` of them, and the labelled tokens of all ranks. Skipped ones go first, as the last one syncs."""
+        """Exactly `count` of them, and the labelled tokens of all ranks. Skipped ones go first: the last syncs."""
         examples = [self._example(sample, weight) for sample, weight in kept]
         examples = self._packed(examples) if self.args.packing and examples else examples
         rounds = min(count, math.ceil(len(examples) / (self.args.train_batch_size * self.ranks.count)))
@@ -65,8 +64,6 @@ class Batcher:
         length = None if self.args.packing else self.args.max_length
         tokens = {"input_ids": list(sample.ids[:length]), "labels": list(sample.labels[:length])}
         example = tokens if self.args.packing else sample.example or sample.row | tokens
-        if "attention_mask" in example and sample.is_rewrite:
-            example = example | {"attention_mask": [1] * len(example["input_ids"])}
         return {key: value for key, value in example.items() if key != INDEX_COLUMN} | {
             _WEIGHTS: [weight] * len(example["input_ids"])
         }

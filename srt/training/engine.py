@@ -1,9 +1,7 @@
 """The engine behind both doors: it joins a trainer, and takes over the choice of rows when `train()` is called."""
 
-import os
 from collections.abc import Callable
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -44,7 +42,6 @@ class Engine:
             raise TypeError("`policy` must be a function. To name a built-in one, set `selection_policy`.")
         self.args, self.policy = args, policy
         self.reflection = Reflection(self.options, teacher, prompts, rewrite_check)
-        self.suffix = Path(data).suffix if isinstance(data, str | os.PathLike) and Path(data).is_file() else None
         self.raw = None if data is None else load_data(data, self.options)
         if self.raw is not None:
             self.options = with_actual_columns(self.options, self.raw)
@@ -96,7 +93,7 @@ class Engine:
         options = with_actual_columns(self.options, pool.source)
         if options.curation_mode == "observe" and self.reflection.has_teacher:
             say("`observe` trains on the rows as they are, so the teacher isn't called.")
-        run = Run(self.trainer, pool, options, self.reflection, self.policy, self.suffix)
+        run = Run(self.trainer, pool, options, self.reflection, self.policy)
         return run.train(
             lambda resume_from_checkpoint: train(resume_from_checkpoint, *args, **kwargs), resume_from_checkpoint
         )

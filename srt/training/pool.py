@@ -1,8 +1,7 @@
 """The rows that a run draws from: what the trainer has prepared, matched with what the user gave."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -14,6 +13,7 @@ from srt.data.encoding import Encoder
 from srt.data.files import plain, preview, rows_at, rows_of
 from srt.data.sample import OK, Sample
 from srt.data.survey import spread_positions
+from srt.digest import digest
 from srt.training.prepare import INDEX_COLUMN
 
 REFERENCE_ROWS = 64
@@ -50,7 +50,7 @@ class Pool:
         return np.fromiter((len(ids) for ids in _source_ids(self.source, self.encoder)), np.int32)
 
     def dropped(self) -> list[Sample]:
-        """The rows that preparation has dropped as unusable. Those that a script left out on purpose aren't among them."""
+        """The rows that preparation has dropped as unusable, but not those that a script left out on purpose."""
         return self.encoder.encode(rows_at(self.source, self._dropped_indices), self._dropped_indices)
 
     @cached_property
@@ -62,14 +62,7 @@ class Pool:
 
     def digest(self) -> str:
         chunks = [preview(self.source)] if self.is_stream else self.source.iter(_CHUNK_ROWS)
-        return digest(chunks) + hashlib.sha256(self.indices.astype(np.int64).tobytes()).hexdigest()[:8]
-
-
-def digest(parts: Iterable[Any]) -> str:
-    hasher = hashlib.sha256()
-    for part in parts:
-        hasher.update(json.dumps(part, default=lambda value: type(value).__name__).encode())
-    return hasher.hexdigest()[:16]
+        return digest([digest(chunks), zlib.crc32(self.indices.astype(np.int32).tobytes())])
 
 
 def match_rows(raw: Dataset, prepared: Dataset, encoder: Encoder) -> np.ndarray | None:

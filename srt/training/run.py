@@ -14,7 +14,9 @@ from srt.console import say
 from srt.curation.curator import Curator, Window
 from srt.curation.health import NothingToLearnError, explain
 from srt.curation.reflector import Reflector
+from srt.data.files import source_file
 from srt.data.sample import Sample
+from srt.digest import digest
 from srt.distributed import Ranks
 from srt.options import CurationOptions
 from srt.patching import replaced
@@ -29,7 +31,7 @@ from srt.training.announce import announce_plan, announce_result
 from srt.training.batches import Batcher, MicroBatch
 from srt.training.forward import allows_unpadded, is_stock, unpadded, weighted
 from srt.training.monitor import Monitor
-from srt.training.pool import Pool, digest
+from srt.training.pool import Pool
 from srt.training.windows import Windows
 
 
@@ -41,10 +43,9 @@ class Run:
         options: CurationOptions,
         reflection: Reflection,
         policy: Policy | None,
-        suffix: str | None,
     ) -> None:
         self.trainer, self.args, self.pool, self.options = trainer, trainer.args, pool, options
-        self.reflection, self.suffix = reflection, suffix
+        self.reflection = reflection
         self.ranks = Ranks(self.args.process_index, self.args.world_size)
         self.observes = options.curation_mode == "observe"
         self.curator = Curator(
@@ -84,7 +85,7 @@ class Run:
             say("The run had no checkpoint yet, so it starts again. Its teacher's replies are kept.")
             earlier = self.folder.description()
             self.id = earlier["run"] if earlier.get("identity") == self._identity else self.id
-        description = {"run": self.id, "identity": self._identity, "options": vars(self.options), "suffix": self.suffix}
+        description = {"run": self.id, "identity": self._identity, "options": vars(self.options), "source": source_file(self.pool.source)}
         self.folder.begin(
             description, state.get("log_sizes", {}), RunFolder.of(checkpoint.parent) if checkpoint else None
         )

@@ -6,7 +6,7 @@ from datasets import Dataset, IterableDataset
 from trl import SFTTrainer
 
 from srt.data.files import preview
-from srt.data.forms import required_column
+from srt.data.forms import columns_of, required_column
 from srt.options import CurationOptions
 
 
@@ -49,7 +49,7 @@ def check_trainer(trainer: Any) -> None:
 
 def with_actual_columns(options: CurationOptions, dataset: Any) -> CurationOptions:
     """The options, with each column's name spelled as the data spells it."""
-    columns = list(dict.fromkeys(column for row in preview(dataset) for column in row))
+    columns = columns_of(preview(dataset))
     named = {name: getattr(options, name) for name in ("select_within", "protect_column")}
     return CurationOptions.read_from(
         options, **{option: required_column(columns, name, option) for option, name in named.items() if name}

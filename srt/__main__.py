@@ -1,0 +1,3 @@
+from srt.cli import main
+
+main()
