@@ -134,8 +134,9 @@ class Renderer:
             **(row.get("chat_template_kwargs") or {}),
         }
         # TRL passes messages on as they are. Standard ones serve where the template can't read those.
-        attempts = [messages] if self.is_plain else [form.as_given(row), messages]
-        for attempt in attempts:
+        given = form.as_given(row)
+        has_parts = any(isinstance(message.get("content"), list) for message in given)  # many templates print the list
+        for attempt in [messages] if self.is_plain or has_parts else [given, messages]:
             try:
                 rendering = self._chat(attempt, messages, arguments)
                 if not rendering.spans and attempt is not messages:

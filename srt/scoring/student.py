@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 
 from srt.console import say
 from srt.data.sample import Tokens, shared_length
@@ -142,16 +143,20 @@ class Student:
     def _run(self, batch: list[Query], run_pass: Callable[[list[Query]], list[np.ndarray]]) -> Losses:
         if not batch:
             return {}
+        can_split = len(batch) > 1 and not self.sharded
         try:
-            return dict(zip(batch, run_pass(batch), strict=True))
-        except torch.OutOfMemoryError:
-            if self.sharded or len(batch) == 1:
+            found = dict(zip(batch, run_pass(batch), strict=True))
+        except RuntimeError as error:
+            if not (can_split and (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error))):
                 raise
-        if self.ranks.count == 1:  # ranks must plan alike, so there each one only splits the pass at hand
-            self.token_budget = max(1, min(self.token_budget, sum(len(query.inputs) for query in batch)) // 2)
-        say("Scoring ran out of memory, and goes on in smaller passes.")
-        half = len(batch) // 2
-        return self._run(batch[:half], run_pass) | self._run(batch[half:], run_pass)
+            found = {}
+            say("Scoring ran out of memory, and goes on in smaller passes.")
+            if self.ranks.count == 1:  # ranks must plan alike, so there each one only splits the pass at hand
+                self.token_budget = max(1, min(self.token_budget, sum(len(query.inputs) for query in batch)) // 2)
+        # No mask stops a NaN, so the rows that shared a pass with one get another.
+        again = [query for query in batch if can_split and not np.isfinite(found.get(query, np.nan)).all()]
+        half = len(again) // 2
+        return found | self._run(again[:half], run_pass) | self._run(again[half:], run_pass)
 
     def _packed_pass(self, batch: list[Query]) -> list[np.ndarray]:
         tree = TokenTree.build(batch, self.device)

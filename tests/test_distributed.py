@@ -1,0 +1,39 @@
+"""Two real processes."""
+
+import pytest
+import ranks
+import torch
+from helpers import read_lines, run_python
+
+SAME_AS_ONE = ["filter", "reweight", "one_row_kept", "empty_steps", "tiny", "callback"]
+RESUMED = {"resumed": "filter", "resumed_callback": "callback"}
+
+
+def outcome(folder, name, rank=0):
+    return read_lines(folder / name / "curation" / "decisions.jsonl"), torch.load(folder / f"{name}-{rank}.pt")
+
+
+def story(decisions):
+    return [(each["step"], each["index"], each["reason"]) for each in decisions]
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_two_ranks_do_what_one_does(student, tmp_path, backend):
+    one, two = tmp_path / "one", tmp_path / "two"
+    run_python(ranks.__file__, student, two, backend, *SAME_AS_ONE, *RESUMED, "observe", "teacher", processes=2)
+    for name in SAME_AS_ONE:
+        ranks.run(student, one, "alone", name)
+        (expected, expected_weights), (decisions, weights) = outcome(one, name), outcome(two, name, rank=1)
+        assert story(decisions) == story(expected), name
+        torch.testing.assert_close(weights, expected_weights, atol=1e-5, rtol=0, msg=name)
+    for name, unbroken in RESUMED.items():
+        assert outcome(two, name)[0] == outcome(two, unbroken)[0]
+        assert torch.equal(outcome(two, name)[1], outcome(two, unbroken)[1])
+    assert len(outcome(two, "observe")[0]) == 80
+    teacher = read_lines(two / "teacher" / "curation" / "steps.jsonl")[-1]["teacher"]
+    assert teacher["calls"] == 5 and teacher["trained_on"] >= 4
+
+
+def test_an_error_on_one_rank_ends_the_job(student, tmp_path):
+    result = run_python(ranks.__file__, student, tmp_path, "ddp", "error", processes=2, check=False)
+    assert result.returncode and "Killed" in result.stderr

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from helpers import kept, log, toy_rows, trained
+
+from srt.scoring.degenerate import is_echo, is_loop
+from srt.selection.mixture import Mixture
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_the_gate_keeps_junk_out_from_the_first_step(student, batch):
+    rows = toy_rows(120, spoiled=0.3)
+    trainer = trained(rows, student, per_device_train_batch_size=batch, learning_rate=1e-3)
+    wrong = [each for each in log(trainer) if (each["reason"] == "misaligned") != rows[each["index"]]["spoiled"]]
+    assert len(wrong) <= 3
+    assert log(trainer, "steps")[0]["gate"]["active"]
+    assert log(trainer, "steps")[-1]["gate"]["junk_share"] == pytest.approx(0.3, abs=0.1)
+
+
+def test_clean_data_is_left_alone(student):
+    assert len(kept(trained(toy_rows(120), student, learning_rate=1e-3))) >= 117
+
+
+def test_a_blind_student_stands_down_and_says_so_once(capsys):
+    trainer = trained(toy_rows(64, spoiled=0.3), keep_ratio=0.5, learning_rate=1e-5)
+    assert {decision["reason"] for decision in log(trainer)} == {"selected", "outranked"}
+    assert capsys.readouterr().err.count("stands down") == 1
+
+
+def test_weights_are_bounded_with_mean_one_and_junk_has_none(student):
+    rows = toy_rows(96, spoiled=0.3)
+    trainer = trained(rows, student, curation_mode="reweight", per_device_train_batch_size=16, learning_rate=1e-3)
+    given = [decision["weight"] for decision in kept(trainer)]
+    assert np.mean(given) == pytest.approx(1) and min(given) > 0.2 and max(given) < 2.5
+    assert sum(each["weight"] for each in log(trainer) if rows[each["index"]]["spoiled"]) < 2
+
+
+def test_top_ifd_takes_the_highest_below_one(student):
+    decisions = log(trained(toy_rows(16), student, selection_policy="top_ifd", keep_ratio=0.25))
+    eligible = sorted((each for each in decisions if each["ifd"] < 1 and each["rifd"] < 1), key=lambda each: -each["ifd"])
+    assert [each["decision"] for each in eligible] == ["kept"] * 4 + ["rejected"] * (len(eligible) - 4)
+    assert not any(each["estimated"] for each in decisions)
+
+
+@pytest.mark.parametrize("option, score, reason", [("min_ifd", "ifd", "too_easy"), ("max_ifd", "ifd", "too_hard"), ("max_rifd", "rifd", "infeasible")])
+def test_fixed_bounds(option, score, reason):
+    decisions = log(trained(toy_rows(32), selection_policy="random", learning_rate=0.0, **{option: 1.0}))
+    assert {each["reason"] for each in decisions} == {reason, "selected"}
+    assert all((each["reason"] == reason) == ((each[score] < 1) == (option == "min_ifd")) for each in decisions)
+
+
+def test_each_group_keeps_its_share():
+    rows = [row | {"Topic": "rare" if place % 5 == 0 else "common"} for place, row in enumerate(toy_rows(100))]
+    trainer = trained(rows, keep_ratio=0.5, select_within="topic", policy=lambda found: [each.sample.row["Topic"] == "common" for each in found])
+    assert sum(rows[each["index"]]["Topic"] == "rare" for each in kept(trainer)) == pytest.approx(10, abs=1)
+
+
+def test_protected_rows_are_always_trained_on_and_never_sent(student):
+    rows, asked = toy_rows(40, spoiled=0.3), []
+    trainer = trained(rows, student, keep_ratio=0.5, protect_column="spoiled", teacher=asked.append, reflect_on=["misaligned", "outranked"])
+    protected = {each["index"] for each in kept(trainer) if (each["reason"], each["weight"]) == ("protected", 1)}
+    assert protected == {place for place, row in enumerate(rows) if row["spoiled"]}
+    assert asked and not protected & {request.index for request in asked}
+
+
+def test_later_epochs_favour_unseen_rows(student):
+    trainer = trained(toy_rows(64), student, keep_ratio=0.25, num_train_epochs=3, learning_rate=1e-3)
+    assert len({each["index"] for each in kept(trainer)}) >= 43  # of 48; chance gives 37
+
+
+@pytest.mark.parametrize("share", [0.0, 0.1, 0.4])
+def test_the_mixture_finds_the_junk_share(share):
+    rng = np.random.default_rng(0)
+    values = np.where(rng.random(256) < share, rng.normal(0, 1, 256), rng.gamma(8, 1.5, 256))
+    mixture = Mixture.fit(values.tolist(), rng.normal(0, 1, 96).tolist())
+    assert mixture.can_tell(False) and mixture.junk_share == pytest.approx(share, abs=0.06)
+    assert mixture.junk_probability(1000) < 0.01
+
+
+def test_echoes_and_loops():
+    asked = "Describe the planet Mars in a sentence."
+    assert is_echo(asked, asked.upper()) and is_echo(asked, "Describe the planet")
+    assert not is_echo(asked, "The planet Mars is cold and red.")
+    assert is_loop((*range(30), *(7, 8, 9) * 8)) and not is_loop((*range(30), *range(30)))
