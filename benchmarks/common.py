@@ -5,13 +5,16 @@ import json
 import tempfile
 from pathlib import Path
 
+import pools
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import srt
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M"
+PROMPT = "### Instruction:\n{}\n\n### Response:\n"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -47,7 +50,8 @@ def settings(**changes):
         "max_length": 512,
         "activation_checkpointing": False,
         "bf16": True,
-        "use_cpu": DEVICE == "cpu",
+        "use_cpu": PROMPT = "### Instruction:\n{}\n\n### Response:\n"
+DEVICE == "cpu",
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -55,12 +59,19 @@ def settings(**changes):
     } | changes
 
 
-def decisions(trainer) -> list[dict]:
-    lines = Path(trainer.args.output_dir, "curation", "decisions.jsonl").read_text().splitlines()
+def completions(rows) -> Dataset:
+    """The rows as SFTTrainer takes them, in the template that we use."""
+    return Dataset.from_list([{"prompt": PROMPT.format(pools.prompt_of(row)), "completion": row["output"]} for row in rows])
+
+
+def log(trainer, name="decisions") -> list[dict]:
+    lines = Path(trainer.args.output_dir, "curation", f"{name}.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
 
 
-def held_out_loss(model, rows, tokenizer) -> dict:
+def held_out_loss(model, data, tokenizer) -> dict:
+    """On clean Alpaca rows that no pool draws from."""
+    rows = pools.source_rows(data, "alpaca")[4000:4200]
     scored = srt.score(model, rows, tokenizer, ifd_only=True, max_length=512).to_pandas().dropna(subset="loss_response")
     loss, tokens = scored["loss_response"], scored["response_tokens"]
     return {"loss_tokens": float((loss * tokens).sum() / tokens.sum()), "loss_rows": float(loss.mean())}

@@ -13,14 +13,13 @@ from unittest.mock import patch
 
 import common
 import pools
-from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from srt import SRTConfig, SRTTrainer
 from srt.scoring.scores import Scores
 from srt.scoring.screen import Decoys, Screen
 
-LARGE, SMALL, HELD_OUT = 640, 256, 200
+LARGE, SMALL = 640, 256
 SEEDS = (0, 1, 2)
 CLEAN_POOLS = ("gsm8k", "korean", "chinese", "two_labels", "chatml", "one_word", "long_context", "system_prompt")
 ARMS = {
@@ -55,10 +54,8 @@ def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
     parts = {"processing_class": tokenizer, "peft_config": common.lora()}
     model, started = common.student(), time.monotonic()
     if arm == "stock":
-        prompt = "### Instruction:\n{}\n\n### Response:\n"
-        pairs = [{"prompt": prompt.format(pools.prompt_of(row)), "completion": row["output"]} for row in rows]
         config = SFTConfig(**common.settings(seed=seed, padding_free=True))
-        trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(pairs), **parts)
+        trainer = SFTTrainer(model, config, train_dataset=common.completions(rows), **parts)
     else:
         config = SRTConfig(**common.settings(seed=seed, **options))
         trainer = SRTTrainer(model, config, train_dataset=rows, policy=policy, **parts)
@@ -67,9 +64,9 @@ def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
 
     result = {"seconds": time.monotonic() - started, "places": len(rows) * options["keep_ratio"]}
     if evaluate:
-        result |= common.held_out_loss(trainer.model, pools.source_rows(data, "alpaca")[4000:][:HELD_OUT], tokenizer)
+        result |= common.held_out_loss(trainer.model, data, tokenizer)
     if arm != "stock":
-        decisions = common.decisions(trainer)
+        decisions = common.log(trainer)
         kinds, categories = defaultdict(Counter), defaultdict(Counter)
         for decision in decisions:
             row = rows[decision["index"]]

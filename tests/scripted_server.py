@@ -9,7 +9,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
-        server.headers.append(dict(self.headers))
+        server.headers.append({name.title(): value for name, value in self.headers.items()})
         if prompt == "Say OK.":
             reply = server.greeting
         else:

@@ -19,10 +19,12 @@ def finish(tmp_path, monkeypatch):
 
     def finish():
         folder = Path(wandb.run.dir).parent
+        wandb.finish()
         wandb.teardown()
         return folder
 
     yield finish
+    wandb.finish()
     wandb.teardown()
 
 
@@ -50,7 +52,7 @@ def test_a_run_can_be_read_back(student, finish, log_samples):
     assert not any(key.startswith("train/curation") for line in history for key in line)
     assert ("response" in wandb_files.table(run, "samples/rejected")[0]) == log_samples
     assert wandb_files.table(run, "samples/rewrites")[0]["verdict"] == "accepted"
-    assert {point["decision"] for point in wandb_files.table(run, "scores/scatter")} == {"kept", "rejected"}
+    assert len(wandb_files.table(run, "scores/scatter_kept")) == 32
     assert any(b"lives in" in path.read_bytes() for path in run.rglob("*") if path.is_file()) == log_samples
 
 
