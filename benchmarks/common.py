@@ -50,8 +50,7 @@ def settings(**changes):
         "max_length": 512,
         "activation_checkpointing": False,
         "bf16": True,
-        "use_cpu": PROMPT = "### Instruction:\n{}\n\n### Response:\n"
-DEVICE == "cpu",
+        "use_cpu": DEVICE == "cpu",
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -61,7 +60,9 @@ DEVICE == "cpu",
 
 def completions(rows) -> Dataset:
     """The rows as SFTTrainer takes them, in the template that we use."""
-    return Dataset.from_list([{"prompt": PROMPT.format(pools.prompt_of(row)), "completion": row["output"]} for row in rows])
+    return Dataset.from_list(
+        [{"prompt": PROMPT.format(pools.prompt_of(row)), "completion": row["output"]} for row in rows]
+    )
 
 
 def log(trainer, name="decisions") -> list[dict]:

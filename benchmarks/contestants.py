@@ -19,7 +19,7 @@ from srt.scoring.scores import REVERSE_REQUEST
 from srt.scoring.tree import TokenTree
 
 # The fastest of the settings that `speed.py --only tuning` tries.
-TUNED = {"packing": True, "per_device_train_batch_size": 2}
+TUNED = {"packing": True, "per_device_train_batch_size": 1}
 
 
 def cost(started, **more):
@@ -90,7 +90,11 @@ def four_pass_scores(rows, name, four_bit=False):
 def training(rows, name, door, four_bit=False, evaluate_on=None, shape=None, **changes):
     """`door` is "sft", "trainer", "callback" or "score first". `shape` swaps in random weights of another shape."""
     tokenizer = common.tokenizer(name)
-    model = common.student(name, four_bit) if shape is None else AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16)
+    model = (
+        common.student(name, four_bit)
+        if shape is None
+        else AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16)
+    )
     options = {option: changes.pop(option) for option in ("keep_ratio", "curation_mode") if option in changes}
     started = time.monotonic()
     if door == "score first":

@@ -2,7 +2,8 @@
 
     python benchmarks/selection.py DATA [--only PREFIX ...]
 
-The gate was tuned on the last rows of each source. These runs use the first.
+The gate was tuned on the last rows of each source. These runs use the first, or for clean Chinese the next.
+Times are processor time, so run it with OMP_NUM_THREADS=1.
 """
 
 import random
@@ -52,7 +53,7 @@ def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
     options = {"keep_ratio": 0.25} | ARMS.get(arm, {})
     policy = options.pop("policy", None)
     parts = {"processing_class": tokenizer, "peft_config": common.lora()}
-    model, started = common.student(), time.monotonic()
+    model, started = common.student(), time.process_time()
     if arm == "stock":
         config = SFTConfig(**common.settings(seed=seed, padding_free=True))
         trainer = SFTTrainer(model, config, train_dataset=common.completions(rows), **parts)
@@ -62,7 +63,7 @@ def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
     with patch.object(Screen, "measure", unscored) if arm in ("random", "longest") else nullcontext():
         trainer.train()
 
-    result = {"seconds": time.monotonic() - started, "places": len(rows) * options["keep_ratio"]}
+    result = {"seconds": time.process_time() - started, "places": len(rows) * options["keep_ratio"]}
     if evaluate:
         result |= common.held_out_loss(trainer.model, data, tokenizer)
     if arm != "stock":
@@ -80,13 +81,13 @@ def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
 def plan():
     """Each run's name and arguments."""
     for seed in SEEDS:
-        for arm in ("calibrated", "random", "top_ifd", "gate_then_random", "longest"):
+        for arm in ("calibrated", "random", "top_ifd", "gate_then_random", *["longest"] * (seed == 0)):
             yield f"noisy-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {"junk": 0.3}
         for arm in ("calibrated", "random"):
             yield f"clean-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {}
     yield "clean-dolly", ("dolly", "calibrated", LARGE), {}
     for source in CLEAN_POOLS:
-        yield f"clean-{source}", (source, "calibrated"), {}
+        yield f"clean-{source}", (source, "calibrated", SMALL, int(source == "chinese")), {}
     for source, size in (("dolly", 480), ("gsm8k", 320)):
         for arm in ("calibrated", "top_ifd"):
             yield f"noisy-{source}-{arm}", (source, arm, size), {"junk": 0.3}

@@ -26,33 +26,65 @@ def races(flags):
 
     peer = {"Data-Juicer": partial(contestants.data_juicer, python=flags.data_juicer)} if flags.data_juicer else {}
     yield "ifd", alpaca[:96], {"srt": partial(contestants.our_scores, ifd_only=True), **peer}
-    scorers = {"srt": contestants.our_scores, "four passes": contestants.four_pass_scores, "matmul": contestants.matmul_rate}
+    scorers = {
+        "srt": contestants.our_scores,
+        "four passes": contestants.four_pass_scores,
+        "matmul": contestants.matmul_rate,
+    }
     yield "scores", alpaca[:96], scorers
     yield "scores-wizardlm", wizardlm[:12], scorers
-    yield "tuning", alpaca[:32], {
-        "padded": sft,
-        "padding-free": partial(sft, padding_free=True, max_length=None),
-        "length-grouped": partial(sft, train_sampling_strategy="group_by_length"),
-        "packed, 2 of 512": partial(sft, packing=True, per_device_train_batch_size=2),
-        "packed, 1 of 512": partial(sft, packing=True, per_device_train_batch_size=1),
-    }
-    common_peers = {"srt at 0.25": quarter, "SFTTrainer, tuned": tuned, "SFTTrainer, defaults": partial(sft, **SFT_DEFAULTS)}
-    yield "lora", alpaca[:192], common_peers | {"four passes, then SFTTrainer": partial(training, door="score first", keep_ratio=0.25, **TUNED)}
-    yield "4-bit", alpaca[:192], {name: partial(run, four_bit=True) for name, run in common_peers.items()}
-    yield "every-row", alpaca[:128], {
-        "srt, defaults": ours,
-        "srt, reweight": partial(training, door="callback", curation_mode="reweight"),
+    yield (
+        "tuning",
+        alpaca[:32],
+        {
+            "padded": sft,
+            "padding-free": partial(sft, padding_free=True, max_length=None),
+            "length-grouped": partial(sft, train_sampling_strategy="group_by_length"),
+            "packed, 2 of 512": partial(sft, packing=True, per_device_train_batch_size=2),
+            "packed, 1 of 512": partial(sft, packing=True, per_device_train_batch_size=1),
+        },
+    )
+    common_peers = {
+        "srt at 0.25": quarter,
         "SFTTrainer, tuned": tuned,
+        "SFTTrainer, defaults": partial(sft, **SFT_DEFAULTS),
     }
+    yield (
+        "lora",
+        alpaca[:160],
+        common_peers
+        | {"four passes, then SFTTrainer": partial(training, door="score first", keep_ratio=0.25, **TUNED)},
+    )
+    yield "4-bit", alpaca[:160], {name: partial(run, four_bit=True) for name, run in common_peers.items()}
+    yield (
+        "every-row",
+        alpaca[:96],
+        {
+            "srt, defaults": ours,
+            "srt, reweight": partial(training, door="callback", curation_mode="reweight"),
+            "SFTTrainer, tuned": tuned,
+        },
+    )
     noisy = pools.plant(alpaca[:256], 0.3, pools.JUNK, pools.source_rows(flags.data, "chinese"), seed=0)
-    yield "quality", noisy, {
-        "srt at 0.5": partial(ours, keep_ratio=0.5, evaluate_on=flags.data),
-        "SFTTrainer, tuned": partial(tuned, evaluate_on=flags.data),
-    }
+    yield (
+        "quality",
+        noisy,
+        {
+            "srt at 0.5": partial(ours, keep_ratio=0.5, per_device_train_batch_size=4, evaluate_on=flags.data),
+            "SFTTrainer, tuned": partial(tuned, evaluate_on=flags.data),
+        },
+    )
     # How many tokens are scored doesn't depend on the weights.
     yield "tokens", wizardlm[:128], {"srt": partial(ours, shape=SMALL_SHAPE | {"vocab_size": 49152}, max_length=2048)}
-    long_rows = [pools.row(wizardlm[n]["instruction"], " ".join(row["output"] for row in wizardlm[n : n + 30])) for n in range(0, 120, 30)]
-    wide = {"shape": SMALL_SHAPE | {"vocab_size": 150_000, "max_position_embeddings": 4096}, "max_length": 4096, "per_device_train_batch_size": 1}
+    long_rows = [
+        pools.row(wizardlm[n]["instruction"], " ".join(row["output"] for row in wizardlm[n : n + 30]))
+        for n in range(0, 120, 30)
+    ]
+    wide = {
+        "shape": SMALL_SHAPE | {"vocab_size": 150_000, "max_position_embeddings": 4096},
+        "max_length": 4096,
+        "per_device_train_batch_size": 1,
+    }
     yield "memory", long_rows, {"srt": partial(ours, **wide), "SFTTrainer": partial(sft, **wide)}
 
 

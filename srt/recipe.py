@@ -122,6 +122,4 @@ def _log_offline_without_a_login(output_dir: Path) -> None:
     os.environ.setdefault("WANDB_PROJECT", "srt")
     if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
         wandb.setup(wandb.Settings(mode="offline"))
-        say(
-            f"No W&B login, so the run is logged offline. To upload it: wandb sync {folder}/wandb/offline-*"
-        )
+        say(f"No W&B login, so the run is logged offline. To upload it: wandb sync {folder}/wandb/offline-*")

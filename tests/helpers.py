@@ -34,7 +34,24 @@ CHATML = (
     "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-ANIMALS = ["ant", "bat", "cow", "dog", "eel", "fox", "gnu", "hen", "owl", "pig", "ram", "yak", "elk", "bee", "cat", "emu"]
+ANIMALS = [
+    "ant",
+    "bat",
+    "cow",
+    "dog",
+    "eel",
+    "fox",
+    "gnu",
+    "hen",
+    "owl",
+    "pig",
+    "ram",
+    "yak",
+    "elk",
+    "bee",
+    "cat",
+    "emu",
+]
 COLOURS = ["red", "blue", "green", "grey", "pink", "gold", "brown", "white", "black", "teal", "tan", "lime"]
 PLACES = ["barn", "cave", "field", "pond", "hill", "wood", "marsh", "town", "farm", "lake", "park", "shed"]
 
@@ -78,7 +95,9 @@ def chats(rows):
 def _vocabulary():
     trained = ByteLevelBPETokenizer()
     texts = [PROMPT.format(row["instruction"]) + row["output"] + REVERSE_REQUEST for row in toy_rows(300)]
-    trained.train_from_iterator(texts, 512, special_tokens=["<s>", "</s>", "<|im_start|>", "<|im_end|>"], show_progress=False)
+    trained.train_from_iterator(
+        texts, 512, special_tokens=["<s>", "</s>", "<|im_start|>", "<|im_end|>"], show_progress=False
+    )
     return trained.to_str()
 
 
@@ -206,6 +225,8 @@ def command(*arguments):
 
 def run_python(*arguments, processes=1, check=True, **options):
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
-    result = subprocess.run([sys.executable, *launcher, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    result = subprocess.run(
+        [sys.executable, *launcher, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
     assert not check or result.returncode == 0, result.stderr[-4000:]
     return result

@@ -67,7 +67,10 @@ def run(student, folder, backend, name):
         trainer = build(student, folder, backend, name)
         trainer.train(resume_from_checkpoint=True)
     tensors = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in trainer.model.parameters()]
-    torch.save(torch.cat([each.detach().flatten().cpu() for each in tensors]), folder / f"{name}-{trainer.args.process_index}.pt")
+    torch.save(
+        torch.cat([each.detach().flatten().cpu() for each in tensors]),
+        folder / f"{name}-{trainer.args.process_index}.pt",
+    )
 
 
 if __name__ == "__main__":

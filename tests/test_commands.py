@@ -5,7 +5,19 @@ import math
 
 import pytest
 import torch
-from helpers import PROMPT, command, lora, read_lines, run_python, saved, tiny, tokenizer, toy_rows, trained, write_lines
+from helpers import (
+    PROMPT,
+    command,
+    lora,
+    read_lines,
+    run_python,
+    saved,
+    tiny,
+    tokenizer,
+    toy_rows,
+    trained,
+    write_lines,
+)
 from scripted_server import between
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
@@ -84,18 +96,33 @@ def test_perplexity_ranks_models(student, untrained, tmp_path, capsys):
 def test_generate_answers_from_an_adapter_in_its_training_format(student, tmp_path):
     trainer = trained(toy_rows(8), student, peft_config=lora(), output_dir=str(tmp_path / "adapter"))
     trainer.save_model()
-    rows = [{"instruction": row["instruction"] + " fox" * place, "dataset": "toy"} for place, row in enumerate(toy_rows(3))]
+    rows = [
+        {"instruction": row["instruction"] + " fox" * place, "dataset": "toy"} for place, row in enumerate(toy_rows(3))
+    ]
     output = tmp_path / "model_outputs.json"
-    command("generate", write_lines(tmp_path / "rows.jsonl", rows), "--model", tmp_path / "adapter", "--output", output, "--max_new_tokens", 8)
+    command(
+        "generate",
+        write_lines(tmp_path / "rows.jsonl", rows),
+        "--model",
+        tmp_path / "adapter",
+        "--output",
+        output,
+        "--max_new_tokens",
+        8,
+    )
     model, words = load_model(str(tmp_path / "adapter")), tokenizer()
     for row, answer in zip(rows, json.loads(output.read_text()), strict=True):
         prompt = words(PROMPT.format(row["instruction"]), return_tensors="pt")["input_ids"]
-        expected = words.decode(model.generate(input_ids=prompt, max_new_tokens=8)[0, prompt.shape[1] :], skip_special_tokens=True)
+        expected = words.decode(
+            model.generate(input_ids=prompt, max_new_tokens=8)[0, prompt.shape[1] :], skip_special_tokens=True
+        )
         assert answer == row | {"output": expected.strip(), "generator": "adapter"}
 
 
 def test_generate_writes_mt_bench_turns_and_resumes(student, tmp_path, monkeypatch):
-    questions = [{"question_id": 81 + place, "turns": [row["instruction"], "say more"]} for place, row in enumerate(toy_rows(3))]
+    questions = [
+        {"question_id": 81 + place, "turns": [row["instruction"], "say more"]} for place, row in enumerate(toy_rows(3))
+    ]
     prompts, generate = [], answers.generate
 
     def interrupted_once(model, words, batch, *rest):
@@ -119,7 +146,14 @@ def test_generate_writes_mt_bench_turns_and_resumes(student, tmp_path, monkeypat
 
 
 def test_judge_asks_both_ways_and_counts_unreadable_verdicts(server, tmp_path, capsys):
-    marks = {"win": ("9", "3"), "win again": ("8.5", "8"), "loss": ("2", "10"), "tie": ("5", "5"), "biased": ("a", "b"), "odd": ("x", "y")}
+    marks = {
+        "win": ("9", "3"),
+        "win again": ("8.5", "8"),
+        "loss": ("2", "10"),
+        "tie": ("5", "5"),
+        "biased": ("a", "b"),
+        "odd": ("x", "y"),
+    }
 
     def script(prompt):
         first, second = between(prompt, "first_answer"), between(prompt, "second_answer")
@@ -127,10 +161,19 @@ def test_judge_asks_both_ways_and_counts_unreadable_verdicts(server, tmp_path, c
 
     server.script = script
     a = write_lines(tmp_path / "a.jsonl", [{"instruction": name, "output": each[0]} for name, each in marks.items()])
-    b = write_lines(tmp_path / "b.jsonl", [{"instruction": name, "output": each[1]} for name, each in reversed(marks.items())])
+    b = write_lines(
+        tmp_path / "b.jsonl", [{"instruction": name, "output": each[1]} for name, each in reversed(marks.items())]
+    )
     for _ in range(2):
         command("judge", a, b, *server.flags, "--output", tmp_path / "outcomes.jsonl")
-    assert [each["outcome"] for each in read_lines(tmp_path / "outcomes.jsonl")] == ["win", "win", "loss", "tie", "tie", "unreadable"]
+    assert [each["outcome"] for each in read_lines(tmp_path / "outcomes.jsonl")] == [
+        "win",
+        "win",
+        "loss",
+        "tie",
+        "tie",
+        "unreadable",
+    ]
     assert "score 1.200" in " ".join(capsys.readouterr().out.split())
     assert len(server.prompts) == 11  # the tie's two orders are one question
 

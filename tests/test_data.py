@@ -5,7 +5,20 @@ import random
 
 import pytest
 from datasets import Dataset
-from helpers import CHATML, DATA, PROMPT, assert_same_weights, log, needs_data, sft_config, tiny, tokenizer, toy_rows, trained, turns
+from helpers import (
+    CHATML,
+    DATA,
+    PROMPT,
+    assert_same_weights,
+    log,
+    needs_data,
+    sft_config,
+    tiny,
+    tokenizer,
+    toy_rows,
+    trained,
+    turns,
+)
 from trl import SFTTrainer
 
 import srt
@@ -13,11 +26,18 @@ from srt.data.files import load_data, whole_dataset, write_rows
 from srt.data.survey import encoder_for
 from srt.options import ColumnOptions
 
-CALL = {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": "{}"}}]}
+CALL = {
+    "role": "assistant",
+    "content": None,
+    "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": "{}"}}],
+}
 
 
 def pretokenized(x, y):
-    prompt, answer = tokenizer()(PROMPT.format(x))["input_ids"], tokenizer()(y + "</s>", add_special_tokens=False)["input_ids"]
+    prompt, answer = (
+        tokenizer()(PROMPT.format(x))["input_ids"],
+        tokenizer()(y + "</s>", add_special_tokens=False)["input_ids"],
+    )
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
@@ -29,10 +49,22 @@ FORMS = {
     "named": (lambda x, y: {"ask": x, "say": y}, {"instruction_column": "ask", "response_column": "SAY"}, False),
     "completion": (lambda x, y: {"prompt": x + "\n", "completion": y}, {}, True),
     "chat completion": (lambda x, y: {"prompt": turns(x, y)[:1], "completion": turns(x, y)[1:]}, {}, True),
-    "messages": (lambda x, y: {"messages": [{"role": "system", "content": "Be brief."}, *turns("hi", "ho", x, y)]}, {}, True),
-    "tool calls": (lambda x, y: {"messages": [*turns(x), CALL, {"role": "tool", "content": "1"}, *turns(x, y)[1:]]}, {}, True),
+    "messages": (
+        lambda x, y: {"messages": [{"role": "system", "content": "Be brief."}, *turns("hi", "ho", x, y)]},
+        {},
+        True,
+    ),
+    "tool calls": (
+        lambda x, y: {"messages": [*turns(x), CALL, {"role": "tool", "content": "1"}, *turns(x, y)[1:]]},
+        {},
+        True,
+    ),
     "parts": (lambda x, y: {"messages": turns(*([{"type": "text", "text": each}] for each in (x, y)))}, {}, False),
-    "sharegpt": (lambda x, y: {"conversations": [{"from": "human", "value": x}, {"from": "gpt", "value": y}]}, {}, False),
+    "sharegpt": (
+        lambda x, y: {"conversations": [{"from": "human", "value": x}, {"from": "gpt", "value": y}]},
+        {},
+        False,
+    ),
     "pretokenized": (pretokenized, {}, True),
     "text with sources": (lambda x, y: {"instruction": x, "output": y, "text": f"Q: {x}\nA:\n{y}"}, {}, True),
     "text with a marker": (lambda x, y: {"text": f"Q: {x}\nA:\n{y}"}, {"response_marker": "\nA:"}, True),
@@ -69,7 +101,9 @@ def test_each_form_has_its_answer_found_and_can_be_rewritten(form, template):
 def test_each_form_trains_and_matches_sft_trainer_where_that_takes_it(form):
     _, options, is_stock = FORMS[form]
     data = Dataset.from_list(rows_in(form))
-    ours = trained(data, words=tokenizer(chat_template=CHATML), curation_mode="observe" if is_stock else "filter", **options)
+    ours = trained(
+        data, words=tokenizer(chat_template=CHATML), curation_mode="observe" if is_stock else "filter", **options
+    )
     assert [decision["status"] for decision in log(ours)] == ["ok"] * 6
     if is_stock:
         stock = SFTTrainer(tiny(), sft_config(), train_dataset=data, processing_class=tokenizer(chat_template=CHATML))
@@ -83,10 +117,15 @@ TRIMMING = "{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}</s>{% e
 PIECES = ["fox", "A red", " ", "\n", "### Response:\n", "<|im_end|>", "assistant\n", "{x}", "한국어", "🦊", "[user]"]
 
 
-@pytest.mark.parametrize("template", [None, CHATML, THINKING, TRIMMING], ids=["plain", "chatml", "thinking", "trimming"])
+@pytest.mark.parametrize(
+    "template", [None, CHATML, THINKING, TRIMMING], ids=["plain", "chatml", "thinking", "trimming"]
+)
 def test_spans_are_found_whatever_the_text_holds(template):
     rng, words = random.Random(0), tokenizer(chat_template=template)
-    texts = [["".join(rng.choices(PIECES, k=rng.randint(0, 4))) + "fox" for _ in range(rng.choice([2, 4, 6]))] for _ in range(100)]
+    texts = [
+        ["".join(rng.choices(PIECES, k=rng.randint(0, 4))) + "fox" for _ in range(rng.choice([2, 4, 6]))]
+        for _ in range(100)
+    ]
     _, samples = encode([{"messages": turns(*each)} for each in texts], words)
     for sample, each in zip(samples, texts, strict=True):
         found = [words.decode(sample.ids[start:stop]).strip() for start, stop in sample.response_spans]
@@ -98,7 +137,9 @@ def test_text_with_no_pair_lists_the_accepted_forms():
         srt.score("no/such-model", [{"text": "Once upon a time"}], tokenizer())
 
 
-AWKWARD = [{"instruction": f"Say {value}", "output": value} for value in ("None", "NA", "007", "1.50", 'a;b,"c"\nd', "=1+1")]
+AWKWARD = [
+    {"instruction": f"Say {value}", "output": value} for value in ("None", "NA", "007", "1.50", 'a;b,"c"\nd', "=1+1")
+]
 
 
 @pytest.mark.parametrize("suffix", [".json", ".jsonl", ".csv", ".tsv", ".parquet"])
@@ -148,12 +189,16 @@ def test_bad_rows_neither_stop_a_run_nor_vanish(tmp_path, capsys):
     lines[2:2] = ['{"messages": [', '{"messages": "hello"}', json.dumps({"messages": turns("fox " * 200, "A fox")})]
     (tmp_path / "rows.jsonl").write_text("\n".join(lines))
     decisions = sorted(log(trained(tmp_path / "rows.jsonl")), key=lambda decision: decision["index"])
-    assert [each["status"] for each in decisions] == ["ok"] * 2 + ["malformed"] * 2 + ["response_truncated"] + ["ok"] * 6
+    assert [each["status"] for each in decisions] == ["ok"] * 2 + ["malformed"] * 2 + ["response_truncated"] + [
+        "ok"
+    ] * 6
     assert "cuts 9.1% of 11 rows" in capsys.readouterr().err
 
 
 @needs_data
-@pytest.mark.parametrize("path", sorted(path for path in DATA.glob("*") if path.suffix not in (".md", ".txt")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(path for path in DATA.glob("*") if path.suffix not in (".md", ".txt")), ids=lambda path: path.name
+)
 def test_public_data_sets_train_and_score(path):
     data, model = whole_dataset(path), tiny(max_position_embeddings=4096)
     data = data.select(range(min(len(data), 10)))

@@ -2,10 +2,25 @@
 
 import pytest
 import torch
-from helpers import (
-    CHATML, PROMPT, assert_same_weights, chats, completions, curated, kept, log, lora, quantized, sft_config, tiny, tokenizer, toy_rows, trained, weights,
-)
 from datasets import Dataset
+from helpers import (
+    CHATML,
+    PROMPT,
+    assert_same_weights,
+    chats,
+    completions,
+    curated,
+    kept,
+    log,
+    lora,
+    quantized,
+    sft_config,
+    tiny,
+    tokenizer,
+    toy_rows,
+    trained,
+    weights,
+)
 from peft import PromptTuningConfig, get_peft_model
 from transformers import DataCollatorForSeq2Seq, EarlyStoppingCallback, set_seed
 from trl import SFTTrainer
@@ -41,7 +56,10 @@ FEATURES = {
     "wrapped packing": lambda _: ({"packing": True, "packing_strategy": "wrapped"}, {}),
     "padding_free": lambda _: ({"padding_free": True, "max_length": None}, {}),
     "full-sequence loss": lambda _: ({"completion_only_loss": False}, {}),
-    "assistant_only_loss": lambda _: ({"assistant_only_loss": True}, {"train_dataset": chats(ROWS), "processing_class": tokenizer(chat_template=CHATML)}),
+    "assistant_only_loss": lambda _: (
+        {"assistant_only_loss": True},
+        {"train_dataset": chats(ROWS), "processing_class": tokenizer(chat_template=CHATML)},
+    ),
     "custom collator": lambda _: ({}, {"data_collator": padding_collator()}),
     "NEFTune": lambda _: ({"neftune_noise_alpha": 5.0}, {}),
     "activation checkpointing": lambda _: ({"activation_checkpointing": True}, {"peft_config": lora()}),
@@ -53,7 +71,10 @@ FEATURES = {
     "drop_last": lambda _: ({"dataloader_drop_last": True, "per_device_train_batch_size": 5}, {}),
     "evaluation": lambda _: ({"eval_strategy": "steps", "eval_steps": 2}, {"eval_dataset": PAIRS}),
     "streaming": lambda _: ({"max_steps": 8}, {"train_dataset": PAIRS.to_iterable_dataset()}),
-    "streaming with packing": lambda _: ({"max_steps": 2, "packing": True}, {"train_dataset": PAIRS.to_iterable_dataset()}),
+    "streaming with packing": lambda _: (
+        {"max_steps": 2, "packing": True},
+        {"train_dataset": PAIRS.to_iterable_dataset()},
+    ),
     "loader workers": lambda _: ({"dataloader_num_workers": 1}, {}),
     "formatting_func": lambda _: ({}, {"train_dataset": Dataset.from_list(ROWS), "formatting_func": formatted}),
 }
@@ -86,7 +107,20 @@ def test_curation_trains(feature, mode, untrained):
     assert len(kept(trainer)) / len(log(trainer)) == pytest.approx(0.5 if mode == "filter" else 1, abs=0.1)
 
 
-@pytest.mark.parametrize("feature", ["LoRA", "full-sequence loss", "assistant_only_loss", "custom collator", "dft", "label smoothing", "compute_loss_func", "formatting_func", "padding_free"])
+@pytest.mark.parametrize(
+    "feature",
+    [
+        "LoRA",
+        "full-sequence loss",
+        "assistant_only_loss",
+        "custom collator",
+        "dft",
+        "label smoothing",
+        "compute_loss_func",
+        "formatting_func",
+        "padding_free",
+    ],
+)
 def test_keeping_every_row_takes_sft_trainers_step(feature, untrained):
     one_step = {"per_device_train_batch_size": 24, "learning_rate": 1.0}
     stock = build(SFTTrainer, feature, untrained, one_step)
@@ -107,7 +141,9 @@ def test_packing_fills_steps_as_stock_packing_does():
 
 def test_evaluation_is_never_filtered_and_early_stopping_works():
     options = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "learning_rate": 0.0}
-    trainer = trained(PAIRS, eval_dataset=PAIRS, keep_ratio=0.5, num_train_epochs=9, callbacks=[EarlyStoppingCallback(1)], **options)
+    trainer = trained(
+        PAIRS, eval_dataset=PAIRS, keep_ratio=0.5, num_train_epochs=9, callbacks=[EarlyStoppingCallback(1)], **options
+    )
     stock = SFTTrainer(tiny(), sft_config(), train_dataset=PAIRS, eval_dataset=PAIRS, processing_class=tokenizer())
     assert trainer.state.global_step == 2
     assert trainer.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"])

@@ -14,7 +14,9 @@ from srt.reflection.checks import form_fault
 from srt.reflection.prompts import read_rewrite
 
 ROWS = toy_rows(64, spoiled=0.3)
-REQUEST = Request("Name a fruit.", "A brick.", turns("Name a fruit.", "A brick."), {}, 0, "misaligned", 1.0, 1.0, "response")
+REQUEST = Request(
+    "Name a fruit.", "A brick.", turns("Name a fruit.", "A brick."), {}, 0, "misaligned", 1.0, 1.0, "response"
+)
 
 
 def knowing(request):
@@ -96,12 +98,21 @@ def test_a_conversation_keeps_its_history(student):
     rows = [{"messages": [system, *turns(row["instruction"], row["output"])], "truth": row["truth"]} for row in ROWS]
     rewritten = [each for each in log(taught(student, knowing, rows), "rewrites") if each["row"]]
     assert rewritten
-    assert all(each["row"]["messages"] == [system, *turns(ROWS[each["index"]]["instruction"], each["row"]["truth"])] for each in rewritten)
+    assert all(
+        each["row"]["messages"] == [system, *turns(ROWS[each["index"]]["instruction"], each["row"]["truth"])]
+        for each in rewritten
+    )
 
 
 def test_training_does_not_wait_for_a_teacher_that_hangs(student):
     released, calls = threading.Event(), []
-    trainer = trained(ROWS, student, teacher=lambda request: calls.append(request) or released.wait(), teacher_concurrency=2, teacher_final_wait=0.1)
+    trainer = trained(
+        ROWS,
+        student,
+        teacher=lambda request: calls.append(request) or released.wait(),
+        teacher_concurrency=2,
+        teacher_final_wait=0.1,
+    )
     assert trainer.state.global_step == 16 and len(calls) == 2
     released.set()
 

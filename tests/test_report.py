@@ -18,11 +18,21 @@ MARKUP = "</td><script>document.title = 'run'</script><img src=x> {{ 7 * 7 }}"
 
 @pytest.fixture(scope="module")
 def run(student, tmp_path_factory):
-    rows = [{"prompt": PROMPT.format(row["instruction"]), "completion": row["output"], "truth": row["truth"]} for row in toy_rows(64, spoiled=0.3)]
+    rows = [
+        {"prompt": PROMPT.format(row["instruction"]), "completion": row["output"], "truth": row["truth"]}
+        for row in toy_rows(64, spoiled=0.3)
+    ]
     rows += [{"prompt": "=1+1 " + MARKUP, "completion": "", "truth": ""}]
     path = tmp_path_factory.mktemp("data") / "rows.csv"
     write_rows(rows, path)
-    trainer = trained(path, student, keep_ratio=0.5, learning_rate=1e-3, teacher=lambda request: Rewrite(request.row["truth"]), callbacks=[Patient()])
+    trainer = trained(
+        path,
+        student,
+        keep_ratio=0.5,
+        learning_rate=1e-3,
+        teacher=lambda request: Rewrite(request.row["truth"]),
+        callbacks=[Patient()],
+    )
     return trainer, rows, Path(trainer.args.output_dir)
 
 
@@ -66,7 +76,10 @@ def test_the_export_is_what_was_trained_on_and_trains_again(run, student):
     expected = sorted((each["index"], each["origin"]) for each in kept(trainer))
     assert [(row["curation_index"], row["curation_origin"]) for row in exported] == expected
     for row in exported:
-        assert row["completion"] == rows[row["curation_index"]]["truth" if row["curation_origin"] == "rewrite" else "completion"]
+        assert (
+            row["completion"]
+            == rows[row["curation_index"]]["truth" if row["curation_origin"] == "rewrite" else "completion"]
+        )
     assert "rewrite" in exported["curation_origin"]
     assert SFTTrainer(student, sft_config(max_steps=1), train_dataset=exported).train().training_loss > 0
 

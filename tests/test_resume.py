@@ -1,10 +1,22 @@
 import json
-
 from collections import Counter
 
 import pytest
 import torch
-from helpers import Patient, assert_same_weights, completions, curated, kept, log, lora, sft_config, tiny, tokenizer, toy_rows, trained
+from helpers import (
+    Patient,
+    assert_same_weights,
+    completions,
+    curated,
+    kept,
+    log,
+    lora,
+    sft_config,
+    tiny,
+    tokenizer,
+    toy_rows,
+    trained,
+)
 from transformers import TrainerCallback, set_seed
 from trl import SFTTrainer
 
@@ -51,7 +63,9 @@ def test_a_resumed_run_equals_an_unbroken_one(student, tmp_path, door, step, con
     def build(name):
         set_seed(0)
         fields = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
-        args = sft_config(output_dir=str(tmp_path / name), optim="adamw_torch", learning_rate=1e-3, **fields | SAVING | config)
+        args = sft_config(
+            output_dir=str(tmp_path / name), optim="adamw_torch", learning_rate=1e-3, **fields | SAVING | config
+        )
         data = completions(ROWS).to_iterable_dataset() if door == "stream" else completions(ROWS)
         if door != "callback":
             return SRTTrainer(student, args, train_dataset=data, peft_config=lora(0.1), keep_ratio=0.5, **options)
@@ -125,7 +139,9 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays_good(tmp_path, monkeypatch):
     options, save = {"output_dir": str(tmp_path), "save_total_limit": 1, **SAVING}, torch.save
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "save", lambda value, path: save(value, "/dev/full" if "checkpoint-4" in str(path) else path))
+        patch.setattr(
+            torch, "save", lambda value, path: save(value, "/dev/full" if "checkpoint-4" in str(path) else path)
+        )
         with pytest.raises(OSError, match="checkpoint-4 failed.*Make room"):
             trained(ROWS, **options)
     (resumed := curated(ROWS, **options)).train(True)

@@ -90,7 +90,10 @@ def test_every_assistant_turn_is_scored_given_its_history():
 def test_gpt2_reproduces_published_perplexities():
     published = read_lines(DATA / "alpaca_gpt2_scores.jsonl")[:24]
     rows = [
-        {"prompt": "".join(f"{part}\n" for part in (row["instruction"], row["input"]) if part), "completion": row["output"]}
+        {
+            "prompt": "".join(f"{part}\n" for part in (row["instruction"], row["input"]) if part),
+            "completion": row["output"],
+        }
         for row in published
     ]
     scored = srt.score("openai-community/gpt2", rows, dtype="float32", ifd_only=True)
@@ -131,7 +134,9 @@ def test_a_non_finite_loss_spoils_only_its_own_row():
     assert list(scored["status"]) == ["ok"] * 3 + ["non_finite_loss"]
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+)
 def test_running_out_of_memory_shrinks_the_passes(error):
     model, rows = tiny(), toy_rows(20)
     expected = list(srt.score(model, rows, tokenizer())["ifd"])

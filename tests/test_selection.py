@@ -36,12 +36,17 @@ def test_weights_are_bounded_with_mean_one_and_junk_has_none(student):
 
 def test_top_ifd_takes_the_highest_below_one(student):
     decisions = log(trained(toy_rows(16), student, selection_policy="top_ifd", keep_ratio=0.25))
-    eligible = sorted((each for each in decisions if each["ifd"] < 1 and each["rifd"] < 1), key=lambda each: -each["ifd"])
+    eligible = sorted(
+        (each for each in decisions if each["ifd"] < 1 and each["rifd"] < 1), key=lambda each: -each["ifd"]
+    )
     assert [each["decision"] for each in eligible] == ["kept"] * 4 + ["rejected"] * (len(eligible) - 4)
     assert not any(each["estimated"] for each in decisions)
 
 
-@pytest.mark.parametrize("option, score, reason", [("min_ifd", "ifd", "too_easy"), ("max_ifd", "ifd", "too_hard"), ("max_rifd", "rifd", "infeasible")])
+@pytest.mark.parametrize(
+    "option, score, reason",
+    [("min_ifd", "ifd", "too_easy"), ("max_ifd", "ifd", "too_hard"), ("max_rifd", "rifd", "infeasible")],
+)
 def test_fixed_bounds(option, score, reason):
     decisions = log(trained(toy_rows(32), selection_policy="random", learning_rate=0.0, **{option: 1.0}))
     assert {each["reason"] for each in decisions} == {reason, "selected"}
@@ -50,13 +55,25 @@ def test_fixed_bounds(option, score, reason):
 
 def test_each_group_keeps_its_share():
     rows = [row | {"Topic": "rare" if place % 5 == 0 else "common"} for place, row in enumerate(toy_rows(100))]
-    trainer = trained(rows, keep_ratio=0.5, select_within="topic", policy=lambda found: [each.sample.row["Topic"] == "common" for each in found])
+    trainer = trained(
+        rows,
+        keep_ratio=0.5,
+        select_within="topic",
+        policy=lambda found: [each.sample.row["Topic"] == "common" for each in found],
+    )
     assert sum(rows[each["index"]]["Topic"] == "rare" for each in kept(trainer)) == pytest.approx(10, abs=1)
 
 
 def test_protected_rows_are_always_trained_on_and_never_sent(student):
     rows, asked = toy_rows(40, spoiled=0.3), []
-    trainer = trained(rows, student, keep_ratio=0.5, protect_column="spoiled", teacher=asked.append, reflect_on=["misaligned", "outranked"])
+    trainer = trained(
+        rows,
+        student,
+        keep_ratio=0.5,
+        protect_column="spoiled",
+        teacher=asked.append,
+        reflect_on=["misaligned", "outranked"],
+    )
     protected = {each["index"] for each in kept(trainer) if (each["reason"], each["weight"]) == ("protected", 1)}
     assert protected == {place for place, row in enumerate(rows) if row["spoiled"]}
     assert asked and not protected & {request.index for request in asked}

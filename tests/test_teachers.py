@@ -10,7 +10,20 @@ from threading import Event
 
 import pytest
 import torch
-from helpers import CHATML, Patient, command, curated, log, read_lines, saved, tiny, tokenizer, toy_rows, trained, write_lines
+from helpers import (
+    CHATML,
+    Patient,
+    command,
+    curated,
+    log,
+    read_lines,
+    saved,
+    tiny,
+    tokenizer,
+    toy_rows,
+    trained,
+    write_lines,
+)
 from huggingface_hub import HfApi
 from huggingface_hub.utils import filter_repo_objects
 from scripted_server import between
@@ -38,9 +51,18 @@ def test_faults_are_counted_and_training_goes_on(student, server, monkeypatch, c
     cut_off = {"message": {"content": "[Better Answer] A red"}, "finish_reason": "length"}
     refusal = {"message": {"refusal": "No."}, "finish_reason": "stop"}
     faults, given = itertools.cycle([429, 500, "", "No tags here.", cut_off, refusal, None]), {}
-    server.script = lambda prompt: knowing(prompt) if (fault := given.get(prompt, 0) or given.setdefault(prompt, next(faults))) is None else fault
+    server.script = lambda prompt: (
+        knowing(prompt) if (fault := given.get(prompt, 0) or given.setdefault(prompt, next(faults))) is None else fault
+    )
     trainer = trained(ROWS, student, callbacks=[Patient()], learning_rate=1e-3, save_strategy="epoch", **server.options)
-    assert {each["verdict"] for each in log(trainer, "rewrites")} >= {"failed", "empty", "malformed", "cut_off", "refused", "accepted"}
+    assert {each["verdict"] for each in log(trainer, "rewrites")} >= {
+        "failed",
+        "empty",
+        "malformed",
+        "cut_off",
+        "refused",
+        "accepted",
+    }
     assert server.headers[0]["Authorization"] == f"Bearer {KEY}"
     said = capsys.readouterr().err
     assert f"127.0.0.1:{server.server_port}" in said and KEY not in said
@@ -61,7 +83,9 @@ def test_another_services_key_is_never_sent(server, monkeypatch):
     assert server.headers and KEY not in str(server.headers)
 
 
-@pytest.mark.parametrize("status, remedy", [(401, "SRT_TEACHER_API_KEY"), (404, "`teacher_model`"), (None, "`teacher_base_url`")])
+@pytest.mark.parametrize(
+    "status, remedy", [(401, "SRT_TEACHER_API_KEY"), (404, "`teacher_model`"), (None, "`teacher_base_url`")]
+)
 def test_a_wrong_key_name_or_url_fails_before_the_model_loads(server, status, remedy):
     server.greeting = status
     if status is None:
@@ -83,7 +107,9 @@ def test_no_sample_text_reaches_the_hub(student, tmp_path, monkeypatch):
 
     def upload_folder(_, *, folder_path, ignore_patterns=None, **__):
         files = [str(path.relative_to(folder_path)) for path in Path(folder_path).rglob("*") if path.is_file()]
-        uploaded.extend(Path(folder_path, name).read_bytes() for name in filter_repo_objects(files, ignore_patterns=ignore_patterns))
+        uploaded.extend(
+            Path(folder_path, name).read_bytes() for name in filter_repo_objects(files, ignore_patterns=ignore_patterns)
+        )
         return type("Job", (), {"done": lambda _: True, "result": lambda _: None})()
 
     monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
@@ -103,7 +129,10 @@ def test_a_local_teacher_is_batched_and_draws_no_random_numbers(tmp_path):
     name = saved(tiny(), tmp_path, tokenizer(chat_template=CHATML))
     state = torch.get_rng_state()
     backend = LocalBackend(TeacherOptions(teacher_model=name, teacher_max_tokens=16))
-    questions = [Question("red fox", ("[Better Answer]",)), Question("a blue owl <|im_end|>", ("[New Instruction]", "[New Answer]"))]
+    questions = [
+        Question("red fox", ("[Better Answer]",)),
+        Question("a blue owl <|im_end|>", ("[New Instruction]", "[New Answer]")),
+    ]
     together = backend.answer(questions, Event())
     assert together == [backend.answer([question], Event())[0] for question in questions]
     assert all(tag in reply.text for question, reply in zip(questions, together, strict=True) for tag in question.tags)
@@ -120,7 +149,11 @@ def test_a_real_server(student):
         try:
             while process.poll() is None and socket.socket().connect_ex(("127.0.0.1", port)):
                 time.sleep(0.5)
-            options = {"teacher_model": name, "teacher_base_url": f"http://127.0.0.1:{port}/v1", "teacher_max_tokens": 24}
+            options = {
+                "teacher_model": name,
+                "teacher_base_url": f"http://127.0.0.1:{port}/v1",
+                "teacher_max_tokens": 24,
+            }
             trainer = trained(ROWS, student, teacher_max_calls=2, teacher_concurrency=1, **options)
         finally:
             process.kill()
@@ -133,7 +166,9 @@ def test_recycle_follows_the_paper_and_resumes(student, server, tmp_path):
     data, output = write_lines(tmp_path / "rows.jsonl", rows), tmp_path / "recycled.jsonl"
 
     def script(prompt):  # the instruction phase changes nothing, so it never wins
-        same = f"[New Instruction] {between(prompt, 'instruction')} [End]\n[New Answer] {between(prompt, 'answer')} [End]"
+        same = (
+            f"[New Instruction] {between(prompt, 'instruction')} [End]\n[New Answer] {between(prompt, 'answer')} [End]"
+        )
         return same if "[New Instruction]" in prompt else knowing(prompt)
 
     server.script = script
@@ -144,5 +179,8 @@ def test_recycle_follows_the_paper_and_resumes(student, server, tmp_path):
     assert len(server.prompts) == len(set(server.prompts)) == 32
     mended = [row | {"output": TRUTH[row["instruction"]]} for row in rows]
     before, after = (srt.score(student, each) for each in (rows, mended))
-    wins = [new["rifd"] < old["rifd"] - 1e-3 and max(new["ifd"], new["rifd"]) < 1 for old, new in zip(before, after, strict=True)]
+    wins = [
+        new["rifd"] < old["rifd"] - 1e-3 and max(new["ifd"], new["rifd"]) < 1
+        for old, new in zip(before, after, strict=True)
+    ]
     assert read_lines(output) == list(itertools.compress(mended, wins)) != []

@@ -5,7 +5,20 @@ import random
 import pytest
 import torch
 from helpers import (
-    PROMPT, assert_same_weights, completions, curated, kept, log, lora, quantized, sft_config, tiny, tokenizer, toy_rows, trained, weights,
+    PROMPT,
+    assert_same_weights,
+    completions,
+    curated,
+    kept,
+    log,
+    lora,
+    quantized,
+    sft_config,
+    tiny,
+    tokenizer,
+    toy_rows,
+    trained,
+    weights,
 )
 from peft import get_peft_model
 from transformers import TrainerCallback, set_seed
@@ -25,7 +38,9 @@ def test_observe_trains_as_sft_trainer_does(untrained, four_bit):
         args = sft_config(gradient_accumulation_steps=2, num_train_epochs=2, bf16=four_bit)
         set_seed(0)
         data = completions(toy_rows(21))
-        trainers.append(make(model, args, train_dataset=data, processing_class=tokenizer(), peft_config=lora(0.2), **options))
+        trainers.append(
+            make(model, args, train_dataset=data, processing_class=tokenizer(), peft_config=lora(0.2), **options)
+        )
         before = weights(trainers[-1].model)
         trainers[-1].train()
     assert (weights(trainers[1].model) - before).abs().max() > 1e-3
@@ -46,14 +61,30 @@ def direct_step(model, rows, decisions):
     return -torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
 
 
-
-@pytest.mark.parametrize("batch, accumulation, more", [(12, 1, {}), (3, 4, {}), (1, 12, {}), (4, 3, {"padding_free": True, "max_length": None}), (4, 3, {"neftune_noise_alpha": 1e-9})])
+@pytest.mark.parametrize(
+    "batch, accumulation, more",
+    [
+        (12, 1, {}),
+        (3, 4, {}),
+        (1, 12, {}),
+        (4, 3, {"padding_free": True, "max_length": None}),
+        (4, 3, {"neftune_noise_alpha": 1e-9}),
+    ],
+)
 @pytest.mark.parametrize("mode", ["filter", "reweight"])
 def test_a_step_is_the_gradient_of_the_kept_rows(student, mode, batch, accumulation, more):
     rows = toy_rows(80, spoiled=0.3)
     trainer = curated(
-        rows, student, curation_mode=mode, keep_ratio=0.5, max_steps=1, learning_rate=1.0, max_grad_norm=0,
-        per_device_train_batch_size=batch, gradient_accumulation_steps=accumulation, **more,
+        rows,
+        student,
+        curation_mode=mode,
+        keep_ratio=0.5,
+        max_steps=1,
+        learning_rate=1.0,
+        max_grad_norm=0,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=accumulation,
+        **more,
     )
     reference = load_model(student)
     trainer.train()
@@ -64,12 +95,27 @@ def test_a_step_is_the_gradient_of_the_kept_rows(student, mode, batch, accumulat
     torch.testing.assert_close(step, direct_step(reference, rows, chosen), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind, shape", [("gemma2", {"head_dim": 16, "sliding_window": 6, "final_logit_softcapping": 2.0}), ("lfm2", {"layer_types": ["conv", "full_attention"]}), ("qwen2", {})])
+@pytest.mark.parametrize(
+    "kind, shape",
+    [
+        ("gemma2", {"head_dim": 16, "sliding_window": 6, "final_logit_softcapping": 2.0}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("qwen2", {}),
+    ],
+)
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lora_gradients_are_right_on_other_architectures(kind, shape, checkpointing):
     rows, config = toy_rows(8), lora()
     config.init_lora_weights = False
-    trainer = curated(rows, tiny(kind, **shape), peft_config=config, max_steps=1, learning_rate=1.0, max_grad_norm=0, activation_checkpointing=checkpointing)
+    trainer = curated(
+        rows,
+        tiny(kind, **shape),
+        peft_config=config,
+        max_steps=1,
+        learning_rate=1.0,
+        max_grad_norm=0,
+        activation_checkpointing=checkpointing,
+    )
     reference = get_peft_model(tiny(kind, **shape), config)
     reference.load_state_dict(trainer.model.state_dict())
     trainer.train()
@@ -82,7 +128,9 @@ def test_filtering_in_4_bit_has_the_stock_gradient_even_after_evaluation(untrain
     for make, options in ((SFTTrainer, {}), (SRTTrainer, {"selection_policy": "random"})):
         set_seed(0)
         args = sft_config(bf16=True, per_device_train_batch_size=8, learning_rate=1.0)
-        trainer = make(quantized(untrained), args, train_dataset=data, processing_class=tokenizer(), peft_config=lora(), **options)
+        trainer = make(
+            quantized(untrained), args, train_dataset=data, processing_class=tokenizer(), peft_config=lora(), **options
+        )
         before = weights(trainer.model)
         if options:
             trainer.evaluate(trainer.train_dataset)
@@ -93,7 +141,9 @@ def test_filtering_in_4_bit_has_the_stock_gradient_even_after_evaluation(untrain
 
 def test_rejected_rows_get_no_backward_pass():
     model, tokens = tiny(), []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel() * torch.is_grad_enabled()))
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: tokens.append(inputs[0].numel() * torch.is_grad_enabled())
+    )
     trained(toy_rows(64), model, keep_ratio=0.25)
     filtered = sum(tokens)
     trained(toy_rows(64), model)
@@ -101,7 +151,9 @@ def test_rejected_rows_get_no_backward_pass():
 
 
 def test_scores_come_from_the_live_student():
-    first, *_, last = (each for each in log(trained(toy_rows(8), num_train_epochs=4, learning_rate=0.5)) if each["index"] == 0)
+    first, *_, last = (
+        each for each in log(trained(toy_rows(8), num_train_epochs=4, learning_rate=0.5)) if each["index"] == 0
+    )
     assert last["loss_response"] < first["loss_response"] - 0.1 and last["ifd"] != first["ifd"]
 
 
@@ -112,7 +164,13 @@ def test_a_step_with_no_rows_leaves_the_weights_alone():
         def on_step_end(self, *_, model, **__):
             seen.append(weights(model))
 
-    trained(toy_rows(12), optim="adamw_torch", weight_decay=0.1, policy=lambda rows: [next(calls)] * len(rows), callbacks=[Watch()])
+    trained(
+        toy_rows(12),
+        optim="adamw_torch",
+        weight_decay=0.1,
+        policy=lambda rows: [next(calls)] * len(rows),
+        callbacks=[Watch()],
+    )
     assert torch.equal(seen[0], seen[1]) and not torch.equal(seen[1], seen[2])
 
 
@@ -129,8 +187,21 @@ def test_the_log_is_strict_json_without_text():
     rows = [*toy_rows(7), {"instruction": "red fox", "output": ""}]
     trainer = trained(rows)
     decisions = {decision["index"]: decision for decision in log(trainer)}
-    assert (decisions[7]["reason"], decisions[7]["status"], decisions[7]["ifd"]) == ("unscorable", "empty_response", None)
-    assert decisions[0].keys() >= {"step", "epoch", "estimated", "origin", "decision", "weight", "rifd", "bits_per_byte"}
+    assert (decisions[7]["reason"], decisions[7]["status"], decisions[7]["ifd"]) == (
+        "unscorable",
+        "empty_response",
+        None,
+    )
+    assert decisions[0].keys() >= {
+        "step",
+        "epoch",
+        "estimated",
+        "origin",
+        "decision",
+        "weight",
+        "rifd",
+        "bits_per_byte",
+    }
     assert "lives" not in str(decisions) and "nan" not in str(decisions)
 
 
@@ -158,7 +229,9 @@ def test_a_run_that_keeps_nothing_fails_with_the_cause(rows):
 )
 def test_bad_options_and_data_fail_before_the_model_loads(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        SRTTrainer("no/such-model", sft_config(), processing_class=tokenizer(), **{"train_dataset": toy_rows(4)} | options)
+        SRTTrainer(
+            "no/such-model", sft_config(), processing_class=tokenizer(), **{"train_dataset": toy_rows(4)} | options
+        )
 
 
 def test_the_config_checks_itself():

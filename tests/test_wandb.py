@@ -31,8 +31,16 @@ def finish(tmp_path, monkeypatch):
 @pytest.mark.parametrize("log_samples", [False, True])
 def test_a_run_can_be_read_back(student, finish, log_samples):
     trainer = trained(
-        ROWS, student, report_to="wandb", logging_steps=2, keep_ratio=0.5, select_within="topic", learning_rate=1e-3,
-        teacher=lambda request: Rewrite(request.row["truth"]), callbacks=[Patient()], log_samples=log_samples,
+        ROWS,
+        student,
+        report_to="wandb",
+        logging_steps=2,
+        keep_ratio=0.5,
+        select_within="topic",
+        learning_rate=1e-3,
+        teacher=lambda request: Rewrite(request.row["truth"]),
+        callbacks=[Patient()],
+        log_samples=log_samples,
     )
     run = finish()
     history = wandb_files.history(run)
@@ -42,12 +50,27 @@ def test_a_run_can_be_read_back(student, finish, log_samples):
         decisions = [each["decision"] for each in log(trainer) if 0 <= line["train/global_step"] - each["step"] < 2]
         assert line["curation/keep_rate"] == pytest.approx(decisions.count("kept") / len(decisions))
         for score in ("ifd", "rifd"):
-            assert all(sum(line[f"scores/{score}_{name}.values"]) == decisions.count(name) for name in ("kept", "rejected"))
+            assert all(
+                sum(line[f"scores/{score}_{name}.values"]) == decisions.count(name) for name in ("kept", "rejected")
+            )
             assert line[f"scores/{score}_decoys.bins"] == lines[0]["scores/ifd_kept.bins"]
     assert lines[-1].keys() >= {
-        "curation/misaligned", "curation/effective_sample_size", "curation/length_correlation", "curation/weights.values",
-        "gate/threshold", "gate/power", "gate/junk_share", "groups/keep_rate_a", "scores/ifd_kept_median", "scores/bits_per_byte",
-        "scores/response_perplexity", "cost/scoring_share", "cost/tokens_skipped", "teacher/trained_on", "teacher/latency", "teacher/budget_left",
+        "curation/misaligned",
+        "curation/effective_sample_size",
+        "curation/length_correlation",
+        "curation/weights.values",
+        "gate/threshold",
+        "gate/power",
+        "gate/junk_share",
+        "groups/keep_rate_a",
+        "scores/ifd_kept_median",
+        "scores/bits_per_byte",
+        "scores/response_perplexity",
+        "cost/scoring_share",
+        "cost/tokens_skipped",
+        "teacher/trained_on",
+        "teacher/latency",
+        "teacher/budget_left",
     }
     assert not any(key.startswith("train/curation") for line in history for key in line)
     assert ("response" in wandb_files.table(run, "samples/rejected")[0]) == log_samples
@@ -57,8 +80,15 @@ def test_a_run_can_be_read_back(student, finish, log_samples):
 
 
 def test_alerts(student, finish):
-    trained(toy_rows(300), report_to="wandb", per_device_train_batch_size=16, learning_rate=0.0, reflect_on=["outranked"],
-            policy=lambda rows: [1.0] + [None] * (len(rows) - 1), teacher=lambda _: 1 / 0)
+    trained(
+        toy_rows(300),
+        report_to="wandb",
+        per_device_train_batch_size=16,
+        learning_rate=0.0,
+        reflect_on=["outranked"],
+        policy=lambda rows: [1.0] + [None] * (len(rows) - 1),
+        teacher=lambda _: 1 / 0,
+    )
     titles = [record.alert.title for record in wandb_files.records(finish()) if record.HasField("alert")]
     assert sorted(titles) == ["The gate stands down", "The keep rate has collapsed", "The teacher keeps failing"]
 

@@ -35,12 +35,12 @@ class _Tiles:
         self.hidden, self.transform = hidden, transform
         self.weight, self.bias = weight.to(hidden.dtype), bias
         self.height = min(len(hidden), 256 if hidden.device.type == "cpu" else 1024)
-        self.buffers = hidden.new_empty(2, self.height, len(weight))
+        self.buffers = [hidden.new_empty(self.height, len(weight)) for _ in range(2)]
 
     def __iter__(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
         for start in range(0, len(self.hidden), self.height):
             rows = slice(start, start + self.height)
-            logits, log_probs = self.buffers[:, : len(self.hidden[rows])]
+            logits, log_probs = (buffer[: len(self.hidden[rows])] for buffer in self.buffers)
             torch.mm(self.hidden[rows], self.weight.T, out=logits)
             if self.bias is not None:
                 logits += self.bias

@@ -8,7 +8,7 @@ from typing import Any
 from srt.scoring.screen import Decoys, Evidence
 from srt.selection.mixture import Mixture
 
-MISALIGNED_ABOVE = 0.9
+MISALIGNED_ABOVE = 0.95
 _ROWS_REMEMBERED = 256
 _DECOYS_REMEMBERED = 96
 _REWRITE_MARGIN = 2.0  # decoy spreads

@@ -14,7 +14,7 @@ KEPT_REASONS = ("selected", "protected")
 REJECTED_REASONS = ("misaligned", "outranked", "too_easy", "too_hard", "infeasible", "not_improved", "unscorable")
 
 # In units of the random draw's noise. An IFD tilt any stronger would mostly select for length.
-_IFD_TILT = 1.0
+_IFD_TILT = 0.5
 _DOUBT_PENALTY = 15.0
 _SEEN_PENALTY = 3.0
 

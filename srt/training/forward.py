@@ -69,7 +69,9 @@ def _queries(batch: dict[str, Any]) -> list[Query]:
         for start, stop in pairwise([*starts, len(ids)]):
             edges = np.flatnonzero(np.diff(labels[start + 1 : stop] != IGNORED, prepend=False, append=False)) + 1
             if len(edges):
-                queries.append(Query(tuple(ids[start:stop]), tuple(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))))
+                queries.append(
+                    Query(tuple(ids[start:stop]), tuple(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True)))
+                )
     return queries
 
 

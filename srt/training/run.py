@@ -85,7 +85,12 @@ class Run:
             say("The run had no checkpoint yet, so it starts again. Its teacher's replies are kept.")
             earlier = self.folder.description()
             self.id = earlier["run"] if earlier.get("identity") == self._identity else self.id
-        description = {"run": self.id, "identity": self._identity, "options": vars(self.options), "source": source_file(self.pool.source)}
+        description = {
+            "run": self.id,
+            "identity": self._identity,
+            "options": vars(self.options),
+            "source": source_file(self.pool.source),
+        }
         self.folder.begin(
             description, state.get("log_sizes", {}), RunFolder.of(checkpoint.parent) if checkpoint else None
         )
