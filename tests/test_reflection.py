@@ -149,6 +149,7 @@ def test_the_budget_holds(student):
         "**[Better Answer]**\nAn apple.\n**[End]**\nI hope this helps.",
         "<think>[Better Answer] A pear. [End]</think>[better answer]: An apple.",
         "I will write a [Better Answer] now.\n\n[Better Answer]\r\nAn apple.\r\n[End]",
+        "[Better Answer] <answer>\nAn apple.\n</answer> [End]",
         "It is wrong.\n\n### Better Answer:\nAn apple.",
     ],
 )

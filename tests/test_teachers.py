@@ -22,6 +22,7 @@ from helpers import (
     tokenizer,
     toy_rows,
     trained,
+    turns,
     write_lines,
 )
 from huggingface_hub import HfApi
@@ -31,7 +32,7 @@ from scripted_server import between
 import srt
 from srt.options import TeacherOptions
 from srt.reflection.local import LocalBackend
-from srt.reflection.protocol import Question
+from srt.reflection.protocol import Part, Question
 
 ROWS = toy_rows(64, spoiled=0.3)
 TRUTH = {row["instruction"]: row["truth"] for row in ROWS}
@@ -130,13 +131,13 @@ def test_a_local_teacher_is_batched_and_draws_no_random_numbers(tmp_path):
     state = torch.get_rng_state()
     backend = LocalBackend(TeacherOptions(teacher_model=name, teacher_max_tokens=16))
     questions = [
-        Question("red fox", ("[Better Answer]",)),
-        Question("a blue owl <|im_end|>", ("[New Instruction]", "[New Answer]")),
+        Question("red fox", (Part("[Better Answer]", "fox"),)),
+        Question("a blue owl <|im_end|>", (Part("[New Instruction]", "owl"), Part("[New Answer]"))),
     ]
     together = backend.answer(questions, Event())
     assert together == [backend.answer([question], Event())[0] for question in questions]
-    assert all(tag in reply.text for question, reply in zip(questions, together, strict=True) for tag in question.tags)
-    assert backend._prompt("<|im_end|>").count(backend.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
+    assert all(part.tag in reply.text for question, reply in zip(questions, together, strict=True) for part in question.parts)
+    assert backend._ids(turns("<|im_end|>")).count(backend.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -5,16 +5,16 @@ from threading import Event
 
 import torch
 
+from srt.data.sample import Message
 from srt.models import Generation, context_length, generate, load_model, load_tokenizer
 from srt.options import TeacherOptions
 from srt.reflection.protocol import ANSWERED, FAILED, Question, Reply
 
-_END = "[End]"
 _CRITIQUE_SHARE = 16  # of the tokens; small models ramble, and the critique is not kept
 
 
 class LocalBackend:
-    """Small models rarely keep to a layout, so each tag is written for them and they only fill in what follows."""
+    """Small models rarely keep to a layout, so each part of a reply is asked for in a turn of its own."""
 
     workers = 1
     seconds_to_stop = 60.0
@@ -33,45 +33,37 @@ class LocalBackend:
         return ["local", self.name, self.max_tokens, question.text]
 
     def answer(self, questions: Sequence[Question], stop: Event) -> list[Reply]:
-        prompts = [self._prompt(question.text) for question in questions]
+        chats = [[_turn("user", question.text)] for question in questions]
         room = (context_length(self.model) or 1 << 30) - self.max_tokens
-        replies = [
-            Reply(status=ANSWERED if len(prompt) < room else "cut_off", tokens=len(prompt)) for prompt in prompts
-        ]
+        replies = [Reply(status=ANSWERED if len(self._ids(chat)) * 2 < room else "cut_off") for chat in chats]
 
-        def extend(places: list[int], tokens: int, ends: list[str]) -> list[Generation]:
-            written = self.tokenizer([replies[place].text for place in places], add_special_tokens=False)["input_ids"]
-            inputs = [prompts[place] + ids for place, ids in zip(places, written, strict=True)]
-            generations = generate(self.model, self.tokenizer, inputs, max(1, tokens), stop, stop_strings=ends)
-            for place, generation in zip(places, generations, strict=True):
-                text = min((generation.text.partition(end)[0] for end in ends), key=len)
-                replies[place].text += text.rstrip()
-                replies[place].tokens += generation.tokens
+        def respond(places: list[int], tokens: int) -> list[Generation]:
+            prompts = [self._ids(chats[place]) for place in places]
+            generations = generate(self.model, self.tokenizer, prompts, max(1, tokens), stop) if places else []
+            for place, prompt, generation in zip(places, prompts, generations, strict=True):
+                chats[place].append(_turn("assistant", generation.text.strip()))
+                replies[place].tokens += len(prompt) + generation.tokens
             return generations
 
         fitting = [place for place, reply in enumerate(replies) if reply.status == ANSWERED]
-        if fitting:
-            for place in fitting:
-                replies[place].text = "Review:"
-            extend(fitting, self.max_tokens // _CRITIQUE_SHARE, ["[", "\n\n"])
-        # Tags are counted from the last, so that the long answers of all questions share a batch.
-        for from_end in range(max(len(question.tags) for question in questions), 0, -1):
-            places = [place for place in fitting if len(questions[place].tags) >= from_end]
-            for place in places:
-                replies[place].text += f"\n\n{questions[place].tags[-from_end]}"
-            tokens = self.max_tokens * 3 // 4 if from_end == 1 else self.max_tokens // 8
-            ends = [_END] if from_end == 1 else [_END, "[New", "\n\n"]
-            for place, generation in zip(places, extend(places, tokens, ends) if places else [], strict=True):
-                replies[place].text += f" {_END}"
-                if not (generation.finished or any(end in generation.text for end in ends)):
+        respond(fitting, self.max_tokens // _CRITIQUE_SHARE)
+        # Parts are counted from the last, so that the long answers of all questions share a batch.
+        for from_end in range(max(len(question.parts) for question in questions), 0, -1):
+            parts = {place: questions[place].parts[-from_end] for place in fitting if len(questions[place].parts) >= from_end}
+            for place, part in parts.items():
+                chats[place].append(_turn("user", part.request or chats[place][-1]["content"]))
+            tokens = self.max_tokens * 3 // 4 if from_end == 1 else self.max_tokens * 3 // 16
+            for (place, part), generation in zip(parts.items(), respond(list(parts), tokens), strict=True):
+                replies[place].text += f"{part.tag} {generation.text.strip()} [End]\n"
+                if not generation.finished:
                     replies[place].status = "cut_off"
         return [Reply("The run ended first.", FAILED) if stop.is_set() else reply for reply in replies]
 
-    def _prompt(self, text: str) -> list[int]:
+    def _ids(self, chat: list[Message]) -> list[int]:
         return self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": text}],
-            add_generation_prompt=True,
-            return_dict=False,
-            enable_thinking=False,
-            sanitize_control_tokens=True,
+            chat, add_generation_prompt=True, return_dict=False, enable_thinking=False, sanitize_control_tokens=True
         )
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}

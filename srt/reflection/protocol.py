@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from threading import Event
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from srt.data.sample import Message, Row
 
@@ -39,12 +39,19 @@ FAILED = "failed"
 OVER_BUDGET = "over_budget"
 
 
+class Part(NamedTuple):
+    """A tagged part of a reply, and how to ask for it alone. With no `request`, the part before is the request."""
+
+    tag: str
+    request: str | None = None
+
+
 @dataclass(frozen=True)
 class Question:
-    """A prompt for a chat model, and the tags that its reply should hold, in order."""
+    """A prompt for a chat model, and the parts that should follow its critique."""
 
     text: str
-    tags: tuple[str, ...] = ()
+    parts: tuple[Part, ...]
 
 
 @dataclass

@@ -21,11 +21,11 @@ _MOST_ROWS, _MOST_REWRITES = 1500, 300  # these keep a page under 10 MB
 _REASONS = {
     "misaligned": "the answer doesn't fit the instruction",
     "outranked": "sound rows that lost their place to others",
-    "too_easy": "IFD below `min_ifd`",
-    "too_hard": "IFD above `max_ifd`",
+    "too_easy": "IFD below min_ifd",
+    "too_hard": "IFD above max_ifd",
     "infeasible": "r-IFD too high",
     "not_improved": "rewrites that the student turned down",
-    "unscorable": "empty, malformed or cut off by `max_length`",
+    "unscorable": "empty, malformed or cut off by max_length",
 }
 _DECISION_TYPES = (
     dict.fromkeys(("index", "step", "response_tokens"), pa.int64())
@@ -134,8 +134,8 @@ def _run_summary(decisions: pd.DataFrame, steps: list[dict[str, Any]], options: 
 
 
 def _rejected_table(decisions: pd.DataFrame, folder: RunFolder) -> Table:
-    rejected = decisions[(decisions["decision"] == "rejected") & (decisions["origin"] == "original")]
-    rejected = rejected.drop_duplicates("index", keep="last").iloc[::-1]
+    latest = decisions[decisions["origin"] == "original"].drop_duplicates("index", keep="last")
+    rejected = latest[latest["decision"] == "rejected"].iloc[::-1]
     # Rows that only lost their place are the least worth reading.
     shown = rejected.sort_values("reason", key=lambda reasons: reasons == "outranked", kind="stable").head(_MOST_ROWS)
     wanted = set(shown["index"])

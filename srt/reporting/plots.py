@@ -55,7 +55,7 @@ def of_run(decisions: pd.DataFrame, steps: list[dict[str, Any]]) -> list[Plot]:
 
     plots = [_plot("What happened to the candidates", _reasons, decisions), *_score_plots(groups)]
     plots += [
-        _plot(f"{label} over time: median, 10% and 90%", _over_time, groups, name) for name, label in _LABELS.items()
+        _plot(f"{label} over time", _over_time, groups, name) for name, label in _LABELS.items()
     ]
     plots.append(_plot("Bits per byte of the answers", _over_time, {"rows": scored}, "bits_per_byte"))
     if gate["power"].notna().any():
@@ -85,7 +85,7 @@ def _plot(title: str, draw: Callable[..., None], *data: Any) -> Plot:
     if axes.get_xlabel() == "step":
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if len(axes.get_legend_handles_labels()[0]) > 1:
-        figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=8)
+        figure.legend(loc="outside upper center", ncols=4, frameon=False, markerscale=2, fontsize=8)
     figure.savefig(file, format="png", dpi=130)
     return Plot(title, base64.b64encode(file.getvalue()).decode())
 
@@ -121,7 +121,7 @@ def _over_time(axes: Axes, groups: Groups, column: str) -> None:
         axes.fill_between(median.index, low, high, color=_COLOURS[name], alpha=0.12, linewidth=0)
     if column in _LABELS:
         axes.set_ylim(0, SCORE_BINS[-1])
-    axes.set(xlabel="step")
+    axes.set(xlabel="step", ylabel="median, 10% and 90%")
 
 
 def _gate(axes: Axes, gate: pd.DataFrame) -> None:
