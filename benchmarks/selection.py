@@ -81,7 +81,7 @@ def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
 def plan():
     """Each run's name and arguments."""
     for seed in SEEDS:
-        for arm in ("calibrated", "random", "top_ifd", "gate_then_random", *["longest"] * (seed == 0)):
+        for arm in ("calibrated", "random", "top_ifd", *["gate_then_random", "longest"] * (seed == 0)):
             yield f"noisy-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {"junk": 0.3}
         for arm in ("calibrated", "random"):
             yield f"clean-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {}

@@ -47,7 +47,7 @@ def build(student, folder, backend, name):
     model = AutoModelForCausalLM.from_pretrained(student, **sharding)
     fields = {"per_device_train_batch_size": 4 // RANKS, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
     fields |= {"save_strategy": "steps", "save_steps": 2} if "resumed" in name else {}
-    args = SFTConfig(**settings(output_dir=str(folder / name), learning_rate=0.01, use_cpu=backend != "gpu", **fields))
+    args = SFTConfig(**settings(output_dir=str(folder / name), learning_rate=0.01, **fields))
     if "callback" in name:
         trainer = SFTTrainer(model, args, train_dataset=completions(rows))
         trainer.add_callback(SRTCallback(trainer, train_dataset=completions(rows), **options))

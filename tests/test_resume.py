@@ -142,7 +142,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays_good(tmp_path, monke
         patch.setattr(
             torch, "save", lambda value, path: save(value, "/dev/full" if "checkpoint-4" in str(path) else path)
         )
-        with pytest.raises(OSError, match="checkpoint-4 failed.*Make room"):
+        with pytest.raises(OSError, match=r"checkpoint-4 failed.*Make room"):
             trained(ROWS, **options)
     (resumed := curated(ROWS, **options)).train(True)
     assert_same_weights(resumed, trained(ROWS), tolerance=0)

@@ -50,7 +50,8 @@ def calibrated_priorities(
     """A random draw that leans to harder rows, and away from doubtful ones and those already trained on."""
     doubt = np.array([candidate.junk_probability for candidate in candidates])
     seen = np.array([candidate.times_trained for candidate in candidates])
-    lean = _IFD_TILT * difficulty - _DOUBT_PENALTY * doubt - _SEEN_PENALTY * seen
+    harder = np.maximum(difficulty, 0.5)  # no row is held back for being easy, or short tasks and refusals would starve
+    lean = _IFD_TILT * harder - _DOUBT_PENALTY * doubt - _SEEN_PENALTY * seen
     return (lean + rng.gumbel(size=len(candidates))).tolist()
 
 
