@@ -81,7 +81,9 @@ def growth(data):
     result, rows = {}, Dataset.from_list(short_rows(data))
     for size, steps in ((50_000, 1000), (500_000, 200)):
         started = time.monotonic()
-        trainer = tiny_trainer(rows.select(list(islice(cycle(range(len(rows))), size))).flatten_indices(), max_steps=steps)
+        trainer = tiny_trainer(
+            rows.select(list(islice(cycle(range(len(rows))), size))).flatten_indices(), max_steps=steps
+        )
         prepared = time.monotonic() - started
         trainer.train()
         times = [1000 * step["seconds"] for step in common.log(trainer, "steps")]
@@ -90,7 +92,12 @@ def growth(data):
         trainer.train()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        result[size] = {"seconds to prepare": prepared, "ms, steps 100-200": median(times[100:200]), "ms, last 100": median(times[-100:]), "peak bytes": peak}
+        result[size] = {
+            "seconds to prepare": prepared,
+            "ms, steps 100-200": median(times[100:200]),
+            "ms, last 100": median(times[-100:]),
+            "peak bytes": peak,
+        }
     return result | {"bytes per added row": (result[500_000]["peak bytes"] - result[50_000]["peak bytes"]) / 450_000}
 
 
@@ -108,8 +115,13 @@ def logging(data):
         return wrapper
 
     Monitor.add, Monitor._log = timed(Monitor.add), timed(Monitor._log)
-    tiny_trainer(short_rows(data), max_steps=40, per_device_train_batch_size=8, logging_steps=1, report_to="wandb").train()
-    return {"ms per step": 1000 * median(first + second for first, second in pairwise(spent)), "ms for the tables": 1000 * spent[-1]}
+    tiny_trainer(
+        short_rows(data), max_steps=40, per_device_train_batch_size=8, logging_steps=1, report_to="wandb"
+    ).train()
+    return {
+        "ms per step": 1000 * median(first + second for first, second in pairwise(spent)),
+        "ms for the tables": 1000 * spent[-1],
+    }
 
 
 def report(data):

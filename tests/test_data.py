@@ -158,6 +158,8 @@ def test_a_saved_data_set_and_a_hub_layout(tmp_path):
     "name, text",
     [
         ("a.csv", "\ufeffq;a\r\n\r\nadd;7\r\n;\r\nsay;1.50\r\n"),
+        ("a.csv", "q, a\nadd, 7\nsay, 1.50"),
+        ("a.jsonl", '{"q": "add", "a": 7}\r{"q": "say", "a": 1.50}'),
         ("a.CSV", "q\ta\nadd\t7\nsay\t1.50"),
         ("a.jsonl", '\ufeff{"q": "add", "a": 7}\r\n\r\n{"Q": "say", "A": 1.50}\r\n'),
         ("a.json", '{"data": [{"q": "add", "a": 7}, {"q": "say", "a": "1.50"}]}'),
@@ -192,7 +194,8 @@ def test_bad_rows_neither_stop_a_run_nor_vanish(tmp_path, capsys):
     assert [each["status"] for each in decisions] == ["ok"] * 2 + ["malformed"] * 2 + ["response_truncated"] + [
         "ok"
     ] * 6
-    assert "cuts 9.1% of 11 rows" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "cuts 9.1% of 11 rows" in said and "line 3" in said
 
 
 @needs_data

@@ -37,7 +37,9 @@ def test_the_recipe_under_accelerate_logs_offline_without_a_login(student, data,
     flags = ["--model_name_or_path", student, "--dataset_name", data, "--output_dir", "out", *SMALL]
     result = run_python(*launch, ROOT / "recipes/alpaca_7b.py", *flags, env=environment | {"HOME": str(tmp_path)})
     assert "wandb sync" in result.stderr
-    assert any("scores/ifd_kept.values" in line for line in wandb_files.history(next(Path("out/wandb").glob("offline-*"))))
+    assert any(
+        "scores/ifd_kept.values" in line for line in wandb_files.history(next(Path("out/wandb").glob("offline-*")))
+    )
     assert load_model("out").peft_config
 
 
@@ -45,7 +47,9 @@ def test_the_recipe_under_accelerate_logs_offline_without_a_login(student, data,
 @pytest.mark.parametrize("baseline", [False, True])
 def test_each_recipe_and_its_baseline(student, data, recipe, baseline):
     Path("small.yaml").write_text(f"model_name_or_path: {student}\nreport_to: none\noutput_dir: out\n")
-    run_script(ROOT / f"recipes/{recipe}.py", "--config", "small.yaml", "--dataset_name", data, "--baseline", baseline, *SMALL)
+    run_script(
+        ROOT / f"recipes/{recipe}.py", "--config", "small.yaml", "--dataset_name", data, "--baseline", baseline, *SMALL
+    )
     assert Path("out/adapter_model.safetensors").exists() and Path("out/curation").exists() != baseline
     assert "### Response" in Path("out/chat_template.jinja").read_text()
 
@@ -65,7 +69,16 @@ def test_examples(student, data, example):
 def test_trls_own_script_with_the_trainer_swapped(student, data, monkeypatch):
     completions(toy_rows(16)).to_parquet("repository/train.parquet")
     monkeypatch.setattr(trl, "SFTTrainer", SRTTrainer)
-    flags = ["--model_name_or_path", student, "--dataset_name", "repository", "--output_dir", "out", "--use_cpu", *SMALL]
+    flags = [
+        "--model_name_or_path",
+        student,
+        "--dataset_name",
+        "repository",
+        "--output_dir",
+        "out",
+        "--use_cpu",
+        *SMALL,
+    ]
     run_script(Path(trl.__file__).parent / "scripts/sft.py", *flags)
     assert len(read_lines("out/curation/decisions.jsonl")) == 8
 

@@ -136,7 +136,9 @@ def test_a_local_teacher_is_batched_and_draws_no_random_numbers(tmp_path):
     ]
     together = backend.answer(questions, Event())
     assert together == [backend.answer([question], Event())[0] for question in questions]
-    assert all(part.tag in reply.text for question, reply in zip(questions, together, strict=True) for part in question.parts)
+    assert all(
+        part.tag in reply.text for question, reply in zip(questions, together, strict=True) for part in question.parts
+    )
     assert backend._ids(turns("<|im_end|>")).count(backend.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
     assert torch.equal(state, torch.get_rng_state())
 

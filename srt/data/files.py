@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, load_dataset, load_from_disk
 from datasets.table import InMemoryTable
 
+from srt.console import say
 from srt.data.forms import INPUT_NAMES, INSTRUCTION_NAMES, RESPONSE_NAMES, as_text, columns_of
 from srt.data.sample import Row
 from srt.options import ColumnOptions
@@ -142,10 +143,14 @@ def _json_rows(text: str, path: Path) -> list:
     try:
         document = json.loads(text, parse_float=_Decimal)
     except json.JSONDecodeError as error:
-        rows = [_json_line(line) for line in text.split("\n") if line.strip()]
-        if text.lstrip().startswith("[") or sum(isinstance(row, dict) for row in rows) * 2 < len(rows):
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        by_line = {number: _json_line(line) for number, line in lines if line.strip()}
+        broken = [number for number, row in by_line.items() if not isinstance(row, dict)]
+        if text.lstrip().startswith("[") or len(broken) * 2 > len(by_line):
             raise ValueError(f"{path} is not valid JSON or JSON Lines: {error}.") from None
-        return rows
+        if broken:
+            say(f"{path}: {len(broken):,} lines aren't JSON objects (line {broken[0]}, for one), and are unscorable.")
+        return list(by_line.values())
     if isinstance(document, dict) and len(document) == 1 and document.keys() & {"data", "train"}:
         (document,) = document.values()
     return document if isinstance(document, list) else [document]
@@ -162,7 +167,9 @@ def _json_line(line: str) -> Any:
 def _table_rows(text: str, path: Path) -> list[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     first_line = text.lstrip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t|", key=first_line.count), strict=True)
+    separator = max(",;\t|", key=first_line.count)
+    is_spaced = f"{separator} " in first_line
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     lines = (line for line in reader if any(map(str.strip, line)))
     try:
         header = [name.strip() for name in next(lines, [])]

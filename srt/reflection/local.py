@@ -49,7 +49,9 @@ class LocalBackend:
         respond(fitting, self.max_tokens // _CRITIQUE_SHARE)
         # Parts are counted from the last, so that the long answers of all questions share a batch.
         for from_end in range(max(len(question.parts) for question in questions), 0, -1):
-            parts = {place: questions[place].parts[-from_end] for place in fitting if len(questions[place].parts) >= from_end}
+            parts = {
+                place: questions[place].parts[-from_end] for place in fitting if len(questions[place].parts) >= from_end
+            }
             for place, part in parts.items():
                 chats[place].append(_turn("user", part.request or chats[place][-1]["content"]))
             tokens = self.max_tokens * 3 // 4 if from_end == 1 else self.max_tokens * 3 // 16

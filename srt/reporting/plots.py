@@ -54,9 +54,7 @@ def of_run(decisions: pd.DataFrame, steps: list[dict[str, Any]]) -> list[Plot]:
     groups = {name: rows for name, rows in groups.items() if len(rows)}
 
     plots = [_plot("What happened to the candidates", _reasons, decisions), *_score_plots(groups)]
-    plots += [
-        _plot(f"{label} over time", _over_time, groups, name) for name, label in _LABELS.items()
-    ]
+    plots += [_plot(f"{label} over time", _over_time, groups, name) for name, label in _LABELS.items()]
     plots.append(_plot("Bits per byte of the answers", _over_time, {"rows": scored}, "bits_per_byte"))
     if gate["power"].notna().any():
         plots.append(_plot("The gate", _gate, gate))
