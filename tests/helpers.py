@@ -228,5 +228,5 @@ def run_python(*arguments, processes=1, check=True, **options):
     result = subprocess.run(
         [sys.executable, *launcher, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )
-    assert not check or result.returncode == 0, result.stderr[-4000:]
+    assert not check or result.returncode == 0, result.stderr[-9000:]
     return result

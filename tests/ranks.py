@@ -47,12 +47,26 @@ def build(student, folder, backend, name):
     model = AutoModelForCausalLM.from_pretrained(student, **sharding)
     fields = {"per_device_train_batch_size": 4 // RANKS, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
     fields |= {"save_strategy": "steps", "save_steps": 2} if "resumed" in name else {}
+    if backend.startswith("zero"):
+        sizes = (
+            "train_batch_size",
+            "train_micro_batch_size_per_gpu",
+            "gradient_accumulation_steps",
+            "gradient_clipping",
+        )
+        fields["deepspeed"] = dict.fromkeys(sizes, "auto") | {"zero_optimization": {"stage": int(backend[-1])}}
     args = SFTConfig(**settings(output_dir=str(folder / name), learning_rate=0.01, **fields))
     if "callback" in name:
         trainer = SFTTrainer(model, args, train_dataset=completions(rows))
         trainer.add_callback(SRTCallback(trainer, train_dataset=completions(rows), **options))
         return trainer
     return SRTTrainer(model, args, train_dataset=rows, callbacks=[Patient()] * (name == "teacher"), **options)
+
+
+def whole(parameter):
+    if hasattr(parameter, "ds_id"):
+        parameter.all_gather()
+    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
 
 
 def run(student, folder, backend, name):
@@ -66,7 +80,7 @@ def run(student, folder, backend, name):
             raise
         trainer = build(student, folder, backend, name)
         trainer.train(resume_from_checkpoint=True)
-    tensors = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in trainer.model.parameters()]
+    tensors = list(map(whole, trainer.model.parameters()))
     torch.save(
         torch.cat([each.detach().flatten().cpu() for each in tensors]),
         folder / f"{name}-{trainer.args.process_index}.pt",

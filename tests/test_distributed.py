@@ -1,9 +1,13 @@
 """Two real processes."""
 
+from importlib.util import find_spec
+
 import pytest
 import ranks
 import torch
 from helpers import read_lines, run_python
+
+needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed isn't installed")
 
 SAME_AS_ONE = ["filter", "reweight", "one_row_kept", "empty_steps", "tiny", "callback"]
 RESUMED = {"resumed": "filter", "resumed_callback": "callback"}
@@ -17,16 +21,20 @@ def story(decisions):
     return [(each["step"], each["index"], each["reason"]) for each in decisions]
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "backend", ["ddp", "fsdp", *(pytest.param(name, marks=needs_deepspeed) for name in ("zero2", "zero3"))]
+)
 def test_two_ranks_do_what_one_does(student, tmp_path, backend):
     one, two = tmp_path / "one", tmp_path / "two"
-    resumed = RESUMED if backend == "ddp" else {}  # transformers can't resume a model that is sharded as it loads
+    resumed = {} if backend == "fsdp" else RESUMED  # transformers can't resume a model that is sharded as it loads
     run_python(ranks.__file__, student, two, backend, *SAME_AS_ONE, *resumed, "observe", "teacher", processes=2)
     for name in SAME_AS_ONE:
         ranks.run(student, one, "alone", name)
         (expected, expected_weights), (decisions, weights) = outcome(one, name), outcome(two, name, rank=1)
         assert story(decisions) == story(expected), name
-        torch.testing.assert_close(weights, expected_weights, atol=1e-5, rtol=0, msg=name)
+        torch.testing.assert_close(
+            weights, expected_weights, atol=1e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )
     for name, unbroken in resumed.items():
         assert outcome(two, name)[0] == outcome(two, unbroken)[0]
         assert torch.equal(outcome(two, name)[1], outcome(two, unbroken)[1])

@@ -34,6 +34,15 @@ def allows_unpadded(trainer: Any) -> bool:
     )
 
 
+def keep_head_gathered(model: Any) -> None:
+    """TRL reads the head's weight without calling it. After a scoring pass, ZeRO-3 no longer notices that by itself."""
+    for parameter in causal_lm(model).get_output_embeddings().parameters():
+        if hasattr(parameter, "ds_id"):
+            from deepspeed import zero
+
+            zero.register_external_parameter(model, parameter)
+
+
 @contextmanager
 def unpadded(student: Student, batch: dict[str, Any]) -> Iterator[None]:
     """Inside, the model answers this batch as TRL's fused head would, but from a token tree."""

@@ -29,7 +29,7 @@ from srt.selection.policies import Policy
 from srt.training import checkpoints
 from srt.training.announce import announce_plan, announce_result
 from srt.training.batches import Batcher, MicroBatch
-from srt.training.forward import allows_unpadded, is_stock, unpadded, weighted
+from srt.training.forward import allows_unpadded, is_stock, keep_head_gathered, unpadded, weighted
 from srt.training.monitor import Monitor
 from srt.training.pool import Pool
 from srt.training.windows import Windows
@@ -138,6 +138,7 @@ class Run:
     @cached_property
     def _screen(self) -> Screen:
         """Made at the first step, once the trainer has placed and sharded the model."""
+        keep_head_gathered(self.trainer.model)
         student = Student(
             self.trainer.model, self.options.scoring_token_budget, self.ranks, self.trainer.accelerator.autocast
         )
