@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate import ParallelismConfig
 from datasets import Dataset
 from helpers import (
     CHATML,
@@ -52,6 +53,7 @@ FEATURES = {
     "LoRA": lambda _: ({}, {"peft_config": lora()}),
     "a ready PeftModel": lambda _: ({}, {"model": get_peft_model(tiny(), lora())}),
     "8-bit": lambda folder: ({}, {"model": quantized(folder, 8), "peft_config": lora()}),
+    "4-bit": lambda folder: ({}, {"model": quantized(folder), "peft_config": lora()}),
     "packing": lambda _: ({"packing": True}, {}),
     "wrapped packing": lambda _: ({"packing": True, "packing_strategy": "wrapped"}, {}),
     "padding_free": lambda _: ({"padding_free": True, "max_length": None}, {}),
@@ -171,6 +173,7 @@ def test_changes_made_after_construction_are_honoured(door):
     "changes, message",
     [
         ({"data": [row | {"image": "a.png"} for row in ROWS]}, "Only text"),
+        ({"parallelism_config": ParallelismConfig(tp_size=2)}, "FSDP2"),
         ({"auto_find_batch_size": True}, "per_device_train_batch_size"),
         ({"truncation_mode": "keep_end"}, "keep_start"),
         ({"peft_config": PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")}, "Use LoRA"),
