@@ -54,9 +54,9 @@ def _attempt(rows, folder, started):
 def kills(data):
     """One run, killed 20 times and interrupted once, against an unbroken one. It saves at every step."""
     rows, rng, context = short_rows(data)[:200], random.Random(0), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["robustness"])
+    context.set_forkserver_preload(["srt.trainer"])
     unbroken, broken = (Path(tempfile.mkdtemp()) for _ in range(2))
-    result = {"kills": 0, "in a save": 0}
+    result = {"kills": 0, "left an unfinished checkpoint": 0}
     for folder, stop in [(unbroken, None), *[(broken, signal.SIGKILL)] * 20, (broken, signal.SIGINT), (broken, None)]:
         started = context.Event()
         process = context.Process(target=_attempt, args=(rows, folder, started))
@@ -70,7 +70,7 @@ def kills(data):
         if stop == signal.SIGINT:
             result["seconds to exit on Ctrl-C"] = time.monotonic() - stopped
         result["kills"] += process.exitcode == -signal.SIGKILL
-        result["in a save"] += any(not (each / "trainer_state.json").exists() for each in folder.glob("checkpoint-*"))
+        result["left an unfinished checkpoint"] += any(not (each / "trainer_state.json").exists() for each in folder.glob("checkpoint-*"))
     first, second = (torch.load(folder / "weights.pt") for folder in (unbroken, broken))
     logs = {(folder / "curation" / "decisions.jsonl").read_text() for folder in (unbroken, broken)}
     return result | {"same weights": all(first[name].equal(second[name]) for name in first), "same log": len(logs) == 1}

@@ -90,7 +90,7 @@ def races(flags):
 
 def alone(run, rows, model):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["contestants", "srt.trainer", "srt.callback"])
+    context.set_forkserver_preload(["srt.trainer", "srt.callback"])
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(run, rows, model).result()
 

@@ -1,15 +1,16 @@
 """Loading a model, borrowing one that is in training, and batched generation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
-from threading import Event
 from typing import Any, NamedTuple
 
 import torch
 from peft import PeftConfig, PeftModel
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file
 
 
 def load_model(name: str, dtype: str = "auto") -> Any:
@@ -29,8 +30,6 @@ def load_tokenizer(name: str, **kwargs: Any) -> Any:
 
 
 def _is_adapter(name: str) -> bool:
-    from transformers.utils import find_adapter_config_file
-
     return find_adapter_config_file(name) is not None
 
 
@@ -81,10 +80,9 @@ def generate(
     tokenizer: Any,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
-    stop: Event | None = None,
-    **kwargs: Any,
+    give_up: Callable[[tuple[int, ...]], bool] = lambda _: False,
 ) -> list[Generation]:
-    """Continue a batch of prompts greedily, which draws no random numbers. Setting `stop` cuts it short."""
+    """Continue a batch of prompts greedily, which draws no random numbers. `give_up` sees each one's new tokens."""
     configured = model.generation_config.eos_token_id
     ends = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
     rows = [torch.tensor(prompt) for prompt in prompts]
@@ -92,6 +90,10 @@ def generate(
         torch.nn.utils.rnn.pad_sequence(each, batch_first=True, padding_side="left").to(model.device)
         for each in (rows, [torch.ones_like(row) for row in rows])
     )
+
+    def given_up(so_far: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.tensor([give_up(tuple(row)) for row in so_far[:, ids.shape[1] :].tolist()], device=ids.device)
+
     with evaluating(model):
         outputs = model.generate(
             input_ids=ids,
@@ -101,13 +103,11 @@ def generate(
             use_cache=True,
             eos_token_id=sorted(ends),
             pad_token_id=min(ends),
-            tokenizer=tokenizer,
-            stopping_criteria=[lambda ids, *_, **__: torch.full_like(ids[:, 0], bool(stop and stop.is_set())).bool()],
-            **kwargs,
+            stopping_criteria=[given_up],
         )
     generations = []
     for output in outputs[:, ids.shape[1] :].tolist():
-        length = next((place for place, token in enumerate(output) if token in ends), len(output))
-        text = tokenizer.decode(output[:length], skip_special_tokens=True)
-        generations.append(Generation(text, length, finished=length < len(output)))
+        new = tuple(takewhile(lambda token: token not in ends, output))
+        text = tokenizer.decode(new, skip_special_tokens=True)
+        generations.append(Generation(text, len(new), finished=len(new) < len(output) and not give_up(new)))
     return generations

@@ -5,10 +5,11 @@ from threading import Event
 
 import torch
 
-from srt.data.sample import Message
+from srt.data.sample import Message, Tokens
 from srt.models import Generation, context_length, generate, load_model, load_tokenizer
 from srt.options import TeacherOptions
 from srt.reflection.protocol import ANSWERED, FAILED, Question, Reply
+from srt.scoring.degenerate import is_loop
 
 _CRITIQUE_SHARE = 16  # of the tokens; small models ramble, and the critique is not kept
 
@@ -37,9 +38,12 @@ class LocalBackend:
         room = (context_length(self.model) or 1 << 30) - self.max_tokens
         replies = [Reply(status=ANSWERED if len(self._ids(chat)) * 2 < room else "cut_off") for chat in chats]
 
+        def give_up(tokens: Tokens) -> bool:  # a reply that is stuck in a loop would hold up its whole batch
+            return stop.is_set() or (len(tokens) > 64 and is_loop(tokens))
+
         def respond(places: list[int], tokens: int) -> list[Generation]:
             prompts = [self._ids(chats[place]) for place in places]
-            generations = generate(self.model, self.tokenizer, prompts, max(1, tokens), stop) if places else []
+            generations = generate(self.model, self.tokenizer, prompts, max(1, tokens), give_up) if places else []
             for place, prompt, generation in zip(places, prompts, generations, strict=True):
                 chats[place].append(_turn("assistant", generation.text.strip()))
                 replies[place].tokens += len(prompt) + generation.tokens
