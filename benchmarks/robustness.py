@@ -70,7 +70,9 @@ def kills(data):
         if stop == signal.SIGINT:
             result["seconds to exit on Ctrl-C"] = time.monotonic() - stopped
         result["kills"] += process.exitcode == -signal.SIGKILL
-        result["left an unfinished checkpoint"] += any(not (each / "trainer_state.json").exists() for each in folder.glob("checkpoint-*"))
+        result["left an unfinished checkpoint"] += any(
+            not (each / "trainer_state.json").exists() for each in folder.glob("checkpoint-*")
+        )
     first, second = (torch.load(folder / "weights.pt") for folder in (unbroken, broken))
     logs = {(folder / "curation" / "decisions.jsonl").read_text() for folder in (unbroken, broken)}
     return result | {"same weights": all(first[name].equal(second[name]) for name in first), "same log": len(logs) == 1}

@@ -23,7 +23,8 @@ ROWS = 192
 
 
 def spoiled_pairs(data):
-    pairs = [row for row in json.loads((data / "alpaca_gpt4_pairs.json").read_text()) if row["output"]][:ROWS]
+    """The first rows were used to tune the verdict, so these are the next."""
+    pairs = [row for row in json.loads((data / "alpaca_gpt4_pairs.json").read_text()) if row["output"]][ROWS : 2 * ROWS]
     rows = [pools.row(row["instruction"], row["output"], row["input"]) | {"gpt4": row["output_gpt4"]} for row in pairs]
     return pools.plant(rows, 0.3, pools.JUNK, pools.source_rows(data, "chinese"), seed=0)
 

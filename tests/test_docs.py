@@ -25,9 +25,16 @@ def test_python_blocks(student, tmp_path, code):
 
 def test_commands(student, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    trained(write_lines(tmp_path / "data.jsonl", toy_rows(8)), student, peft_config=lora(), output_dir="runs/demo").save_model()
+    trained(
+        write_lines(tmp_path / "data.jsonl", toy_rows(8)), student, peft_config=lora(), output_dir="runs/demo"
+    ).save_model()
     stand_ins = {"MODEL": student, "TEACHER": "scripted", "URL": server.options["teacher_base_url"]}
-    lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines() if line.startswith("srt ")]
+    lines = [
+        shlex.split(line, comments=True)
+        for block in blocks("sh")
+        for line in block.splitlines()
+        if line.startswith("srt ")
+    ]
     for _, *arguments in lines:
         command(*(stand_ins.get(argument, argument) for argument in arguments))
     assert {line[1] for line in lines} == {"score", "report", "export", "recycle", "perplexity", "generate", "judge"}

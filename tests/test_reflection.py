@@ -56,6 +56,11 @@ def test_a_spoiled_row_is_rewritten_trained_on_and_stands_in_later(student, teac
     assert max(Counter(decision["step"] for decision in kept(trainer)).values()) <= 4
 
 
+def test_an_echo_does_not_win_by_its_low_rifd(student):
+    rows = [row | {"output": row["instruction"]} if row["spoiled"] else row for row in ROWS]
+    assert set(verdicts(taught(student, knowing, rows))) == {"accepted"}
+
+
 def test_an_outranked_row_goes_through_both_phases(student):
     phases = {}
 

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from srt.distributed import Ranks
 from srt.options import CurationOptions
 from srt.reflection.checks import is_improvement
 from srt.reporting.records import StepRecord
+from srt.scoring.degenerate import is_echo, is_loop
 from srt.scoring.scores import Scores
 from srt.scoring.screen import Decoys, Screen
 from srt.selection.policies import Candidate, Policy
@@ -153,7 +154,9 @@ class Curator:
             verdict = rewrite.reason or ACCEPTED
             if not (found and self.selector.gate.admits_rewrite(found)):
                 verdict = "misaligned"
-            elif not is_improvement(trial.job.phase, before, rewrite.scores, screen.scorer.student.rounding):
+            elif not is_improvement(
+                trial.job.phase, _to_beat(trial, before), rewrite.scores, screen.scorer.student.rounding
+            ):
                 verdict = "not_improved"
             rewrite.reason = "selected" if verdict == ACCEPTED else "not_improved"
             if self.reflector:
@@ -192,3 +195,9 @@ class Curator:
         record.alerts = self.health.check(record, window.places)
         for _, text in record.alerts:
             say(text)
+
+
+def _to_beat(trial: Trial, old: Scores) -> Scores:
+    """A junk answer that copies its instruction has an r-IFD that no real answer can beat. It counts as no answer."""
+    is_degenerate = is_echo(trial.request.instruction, trial.request.response) or is_loop(trial.old.response_ids)
+    return replace(old, rifd=1.0) if trial.job.reason == "misaligned" and is_degenerate else old
