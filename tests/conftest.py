@@ -16,11 +16,7 @@ def _scratch(tmp_path_factory):
 @pytest.fixture(scope="session")
 def student(tmp_path_factory):
     """The folder of a tiny model that has learned the toy language."""
-    return (
-        helpers.saved(helpers.train_toy_student(), tmp_path_factory.mktemp("student"))
-        if not os.path.exists("/tmp/toy")
-        else "/tmp/toy"
-    )  # DEV
+    return helpers.saved(helpers.train_toy_student(), tmp_path_factory.mktemp("student"))
 
 
 @pytest.fixture(scope="session")
