@@ -43,7 +43,7 @@ def useful_flops(model, trees):
     """Of the tokens and predictions that the scores need. Filler, and attention to masked pairs, don't count."""
     config = model.config
     body = sum(each.in_features * each.out_features for each in model.model.modules() if hasattr(each, "in_features"))
-    tokens = sum(int(tree.depth.nonzero().max()) + 1 for tree in trees)
+    tokens = sum(int(tree.depth.count_nonzero()) for tree in trees)
     pairs = sum(int(tree.depth.sum()) for tree in trees)
     predictions = sum(len({int(place) for answer in tree.answers for place in answer}) for tree in trees)
     attention = 2 * pairs * config.hidden_size * config.num_hidden_layers

@@ -81,10 +81,11 @@ def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
 def plan():
     """Each run's name and arguments."""
     for seed in SEEDS:
-        for arm in ("calibrated", "random", "top_ifd", *["gate_then_random", "longest"] * (seed == 0)):
+        for arm in ("calibrated", "random", "top_ifd", "gate_then_random", "longest"):
             yield f"noisy-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {"junk": 0.3}
         for arm in ("calibrated", "random"):
             yield f"clean-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {}
+        yield f"fitting-{seed}", ("alpaca", "calibrated", LARGE, seed), {"extra": pools.fitting_refusals()[:32]}
     yield "clean-dolly", ("dolly", "calibrated", LARGE), {}
     for source in CLEAN_POOLS:
         yield f"clean-{source}", (source, "calibrated", SMALL, int(source == "chinese")), {}
@@ -93,7 +94,6 @@ def plan():
             yield f"noisy-{source}-{arm}", (source, arm, size), {"junk": 0.3}
     for source in ("korean", "chinese", "chatml"):
         yield f"blind-{source}", (source, "calibrated"), {"junk": 0.3}
-    yield "fitting", ("alpaca", "calibrated", LARGE), {"extra": pools.fitting_refusals()[:32]}
     yield (
         "hard-kinds",
         ("alpaca", "calibrated", 320),

@@ -1,5 +1,6 @@
 """Lay many token sequences out as one, with no padding and each shared prefix stored once."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from srt.data.sample import Span, Tokens, shared_length
 
 # Matrix libraries compile a kernel for each new shape, so sizes are rounded up to keep the shapes few.
 _ROUND_TO = 32
+FEW_KEYS = 512
 
 
 class Query(NamedTuple):
@@ -33,21 +35,21 @@ class Query(NamedTuple):
         return np.concatenate([np.arange(start, stop) for start, stop in self.spans])
 
 
-class Block(NamedTuple):
-    """A run of tokens, and all that they may attend to."""
+class Band(NamedTuple):
+    """Blocks of one shape, which attend as a batch. A block is a run of tokens, with all that they may attend to."""
 
-    queries: slice
-    keys: torch.Tensor
-    visible: torch.Tensor
+    queries: torch.Tensor  # (blocks, tokens)
+    keys: torch.Tensor  # (blocks, keys)
+    visible: torch.Tensor  # (blocks, tokens, keys)
 
 
 @dataclass
 class TokenTree:
-    """A prefix tree in depth-first order: token i sees token j when j <= i < subtree_end[j]."""
+    """A prefix tree, in the order of its bands. A token sees itself and its ancestors."""
 
     ids: torch.Tensor
     depth: torch.Tensor
-    blocks: list[Block]
+    bands: list[Band]
     sources: torch.Tensor  # with `targets`, each distinct prediction to be made
     targets: torch.Tensor
     answers: list[np.ndarray]  # for each query, its predictions
@@ -76,25 +78,33 @@ class TokenTree:
         size += -size % _ROUND_TO
         distinct, inverse = np.unique(np.concatenate(predictions), return_inverse=True)
         distinct = np.pad(distinct, (0, -len(distinct) % _ROUND_TO))
+        bands = _bands(torch.from_numpy(subtree_end[:size]), device)
+        order = torch.cat([band.queries.flatten() for band in bands])
+        place = order.argsort()
         return cls(
-            ids=torch.from_numpy(ids[:size]).to(device),
-            depth=torch.from_numpy(depth[:size]).to(device),
-            blocks=_blocks(torch.from_numpy(subtree_end[:size]), device),
-            sources=torch.from_numpy(distinct >> 32).to(device),
+            ids=torch.from_numpy(ids).to(device)[order],
+            depth=torch.from_numpy(depth).to(device)[order],
+            bands=[Band(place[band.queries], place[band.keys], band.visible) for band in bands],
+            sources=place[torch.from_numpy(distinct >> 32)],
             targets=torch.from_numpy(distinct & 0xFFFFFFFF).to(device),
             answers=np.split(inverse, np.cumsum([len(each) for each in predictions[:-1]], dtype=np.int64)),
         )
 
 
-def _blocks(subtree_end: torch.Tensor, device: torch.device) -> list[Block]:
+def _bands(subtree_end: torch.Tensor, device: torch.device) -> list[Band]:
+    """In depth-first order, token i sees token j when j <= i < subtree_end[j]."""
     # A CPU pays for every masked pair, and a GPU for every kernel launch.
     width = 64 if device.type == "cpu" else 1024
-    blocks = []
-    for start in range(0, len(subtree_end), width):
-        stop = min(start + width, len(subtree_end))
-        keys = (subtree_end[:stop] > start).nonzero().squeeze(1)
+    by_shape = defaultdict(list)
+    for queries in torch.arange(len(subtree_end)).split(width):
+        keys = (subtree_end[: queries[-1] + 1] > queries[0]).nonzero().squeeze(1)
         filler = (0, -len(keys) % _ROUND_TO)
-        ends, keys = (torch.nn.functional.pad(each, filler).to(device) for each in (subtree_end[keys], keys))
-        queries = torch.arange(start, stop, device=device)[:, None]
-        blocks.append(Block(slice(start, stop), keys, (keys <= queries) & (queries < ends)))
-    return blocks
+        ends, keys = (torch.nn.functional.pad(each, filler) for each in (subtree_end[keys], keys))
+        apart = int(queries[0]) if len(keys) > FEW_KEYS else None  # a batch of large blocks would only cost memory
+        by_shape[len(queries), len(keys), apart].append((queries, keys, ends))
+
+    bands = []
+    for blocks in by_shape.values():
+        queries, keys, ends = (torch.stack(part).to(device) for part in zip(*blocks, strict=True))
+        bands.append(Band(queries, keys, (keys[:, None] <= queries[..., None]) & (queries[..., None] < ends[:, None])))
+    return bands
