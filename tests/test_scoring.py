@@ -9,7 +9,7 @@ from peft import get_peft_model
 import srt
 from srt.scoring.scores import REVERSE_REQUEST
 from srt.scoring.student import Student
-from srt.scoring.tree import Query
+from srt.scoring.tree import Query, TokenTree
 
 LOSSES = ("loss_response", "loss_response_alone", "loss_instruction", "loss_instruction_alone")
 SHAPES = {
@@ -72,6 +72,18 @@ def test_any_batch_of_overlapping_queries_matches_each_alone(seed):
         cut = query.spans[0][0]
         expected = plain_loss(model, list(query.ids[:cut]), list(query.ids[cut:]))
         assert losses[query].mean() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_short_rows_and_a_long_one_share_a_pass(kind):
+    rng, model = random.Random(0), tiny(kind, initializer_range=0.2, max_position_embeddings=1024, **SHAPES[kind])
+    model.set_attn_implementation("eager")
+    texts = [rng.choices(range(4, 60), k=length) for length in (700, *range(5, 45))]
+    queries = [Query.of(tuple(text[:2]), tuple(text[2:])) for text in texts]
+    assert max(len(band.keys) for band in TokenTree.build(queries, model.device).bands) > 1
+    losses = Student(model).losses(queries)
+    expected = [plain_loss(model, text[:2], text[2:]) for text in texts]
+    assert [losses[query].mean() for query in queries] == pytest.approx(expected, abs=1e-4)
 
 
 def test_every_assistant_turn_is_scored_given_its_history():
