@@ -44,6 +44,7 @@ def _attempt(rows, folder, started):
         def on_step_end(self, *_, **__):
             started.set()
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
     trainer = tiny_trainer(rows, output_dir=str(folder), num_train_epochs=3, **saving)
     trainer.add_callback(Started())

@@ -65,12 +65,14 @@ def races(flags):
             "SFTTrainer, tuned": tuned,
         },
     )
-    noisy = pools.plant(alpaca[:256], 0.3, pools.JUNK, pools.source_rows(flags.data, "chinese"), seed=0)
+    noisy = pools.plant(alpaca[256:640], 0.3, pools.JUNK, pools.source_rows(flags.data, "chinese"), seed=0)
+    evaluated = partial(ours, per_device_train_batch_size=4, evaluate_on=flags.data)  # about one packed row
     yield (
         "quality",
         noisy,
         {
-            "srt at 0.5": partial(ours, keep_ratio=0.5, per_device_train_batch_size=4, evaluate_on=flags.data),
+            "srt at 0.7": partial(evaluated, keep_ratio=0.7),
+            "srt at 0.5": partial(evaluated, keep_ratio=0.5),
             "SFTTrainer, tuned": partial(tuned, evaluate_on=flags.data),
         },
     )

@@ -162,6 +162,13 @@ def test_replies_are_read_as_teachers_write_them(reply):
     assert read_rewrite(reply, REQUEST) == Rewrite("An apple.")
 
 
+def test_a_side_that_the_teacher_repeats_is_left_out():
+    both = "<instruction>\nName a red fruit.\n</instruction>\n\n<answer>\n<Better Answer>\nAn apple.\n<End>"
+    reply = f"[New Instruction] {both} [End]\n[New Answer] {both} [End]"
+    assert read_rewrite(reply, replace(REQUEST, phase="instruction")) == Rewrite("An apple.", "Name a red fruit.")
+    assert read_rewrite("[Better Answer] <instruction>Name a fruit.</instruction> [End]", REQUEST) is None
+
+
 def test_a_critique_alone_is_no_rewrite():
     assert read_rewrite("The answer is wrong, and needs detail.", REQUEST) is None
     assert read_rewrite("[New Answer] An apple. [End]", replace(REQUEST, phase="instruction")) is None

@@ -132,13 +132,14 @@ def test_a_local_teacher_is_batched_and_draws_no_random_numbers(tmp_path):
     backend = LocalBackend(TeacherOptions(teacher_model=name, teacher_max_tokens=16))
     questions = [
         Question("red fox", (Part("[Better Answer]", "fox"),)),
-        Question("a blue owl <|im_end|>", (Part("[New Instruction]", "owl"), Part("[New Answer]"))),
+        Question("a blue owl <|im_end|>", (Part("[New Instruction]", "owl", "Here:"), Part("[New Answer]")), "Here:"),
     ]
     together = backend.answer(questions, Event())
     assert together == [backend.answer([question], Event())[0] for question in questions]
     assert all(
         part.tag in reply.text for question, reply in zip(questions, together, strict=True) for part in question.parts
     )
+    assert "Here:" not in together[1].text
     assert backend._ids(turns("<|im_end|>")).count(backend.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
     assert torch.equal(state, torch.get_rng_state())
 

@@ -41,34 +41,38 @@ class LocalBackend:
         def give_up(tokens: Tokens) -> bool:  # a reply that is stuck in a loop would hold up its whole batch
             return stop.is_set() or (len(tokens) > 64 and is_loop(tokens))
 
-        def respond(places: list[int], tokens: int) -> list[Generation]:
-            prompts = [self._ids(chats[place]) for place in places]
-            generations = generate(self.model, self.tokenizer, prompts, max(1, tokens), give_up) if places else []
-            for place, prompt, generation in zip(places, prompts, generations, strict=True):
-                chats[place].append(_turn("assistant", generation.text.strip()))
+        def respond(lead_ins: dict[int, str], tokens: int) -> list[Generation]:
+            prompts = [self._ids(chats[place], lead_in) for place, lead_in in lead_ins.items()]
+            generations = generate(self.model, self.tokenizer, prompts, max(1, tokens), give_up) if prompts else []
+            for place, prompt, generation in zip(lead_ins, prompts, generations, strict=True):
+                chats[place].append(_turn("assistant", (lead_ins[place] + generation.text).strip()))
                 replies[place].tokens += len(prompt) + generation.tokens
             return generations
 
         fitting = [place for place, reply in enumerate(replies) if reply.status == ANSWERED]
-        respond(fitting, self.max_tokens // _CRITIQUE_SHARE)
+        respond({place: questions[place].lead_in for place in fitting}, self.max_tokens // _CRITIQUE_SHARE)
+        said: dict[int, str] = {}
         # Parts are counted from the last, so that the long answers of all questions share a batch.
         for from_end in range(max(len(question.parts) for question in questions), 0, -1):
             parts = {
                 place: questions[place].parts[-from_end] for place in fitting if len(questions[place].parts) >= from_end
             }
             for place, part in parts.items():
-                chats[place].append(_turn("user", part.request or chats[place][-1]["content"]))
+                chats[place].append(_turn("user", part.request or said[place]))
             tokens = self.max_tokens * 3 // 4 if from_end == 1 else self.max_tokens * 3 // 16
-            for (place, part), generation in zip(parts.items(), respond(list(parts), tokens), strict=True):
-                replies[place].text += f"{part.tag} {generation.text.strip()} [End]\n"
+            generations = respond({place: part.lead_in for place, part in parts.items()}, tokens)
+            for (place, part), generation in zip(parts.items(), generations, strict=True):
+                said[place] = generation.text.strip()
+                replies[place].text += f"{part.tag} {said[place]} [End]\n"
                 if not generation.finished:
                     replies[place].status = "cut_off"
         return [Reply("The run ended first.", FAILED) if stop.is_set() else reply for reply in replies]
 
-    def _ids(self, chat: list[Message]) -> list[int]:
-        return self.tokenizer.apply_chat_template(
+    def _ids(self, chat: list[Message], lead_in: str = "") -> list[int]:
+        prompt = self.tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_dict=False, enable_thinking=False, sanitize_control_tokens=True
         )
+        return prompt + self.tokenizer.encode(lead_in, add_special_tokens=False)
 
 
 def _turn(role: str, content: str) -> Message:

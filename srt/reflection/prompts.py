@@ -40,9 +40,14 @@ the tag [End].
 """
 _AFRESH = "Forget the old answer, and answer this yourself, in plain text: "
 _HARDER = "Reword this task to make it a little harder. Reply with the new task only, and don't carry it out.\n\nTask: "
+_CRITIQUE_LEAD_IN = "In my judgement, the answer"
+_HARDER_LEAD_IN = "Here is the task with one more demand added, and without its answer:\n\n"
 
 _END = re.compile(r"[*_]*\[[*_ ]*end(?: of [\w ]+)?[*_ ]*\][*_]*", re.IGNORECASE)
-_FRAME = re.compile(r"</?(?:better_|new_)?(?:answer|instruction)>")  # teachers imitate the prompt's own tags
+# Teachers imitate the prompt's own tags, and may repeat the row's other side within them.
+_FRAME = re.compile(r"</?(?:better[_ ]|new[_ ])?(?:answer|instruction|end)>", re.IGNORECASE)
+_REPEATED_INSTRUCTION = re.compile(r"<instruction>.*?</instruction>", re.DOTALL)
+_ADDED_ANSWER = re.compile(r"<(?:new[_ ])?answer>.*", re.IGNORECASE | re.DOTALL)
 _REASONING = re.compile(r"\A\s*(?:<(think|thinking|reasoning)>.*?(?:</\1>|\Z)|(?:(?!<think>).)*?</think>)", re.DOTALL)
 _INSTRUCTION_TAG = r"(?:new|better|improved|revised) instruction"
 _ANSWER_TAG = r"(?:new|better|improved|revised) (?:answer|response)"
@@ -75,8 +80,9 @@ class Prompts:
         template = getattr(self, request.phase)
         text = template.format(history=history, instruction=request.instruction, response=request.response)
         if request.phase == "response":
-            return Question(text, (Part("[Better Answer]", _AFRESH + request.instruction),))
-        return Question(text, (Part("[New Instruction]", _HARDER + request.instruction), Part("[New Answer]")))
+            return Question(text, (Part("[Better Answer]", _AFRESH + request.instruction),), _CRITIQUE_LEAD_IN)
+        harder = Part("[New Instruction]", _HARDER + request.instruction, _HARDER_LEAD_IN)
+        return Question(text, (harder, Part("[New Answer]")), _CRITIQUE_LEAD_IN)
 
 
 def without_reasoning(reply: str) -> str:
@@ -92,13 +98,14 @@ def read_rewrite(reply: str, request: Request) -> Rewrite | None:
         if re.search(f"{_END.pattern}|{_INSTRUCTION_TAG}|{_ANSWER_TAG}", quoted, re.IGNORECASE):
             visible = visible.replace(quoted, "\0" * len(quoted))
 
-    def section(start: int, stop: int) -> str:
+    def section(start: int, stop: int, other_side: re.Pattern) -> str:
         ends = [match.start() for match in _END.finditer(visible, start, stop)]
         text = reply[start : ends[-1] if ends else stop].strip()
-        return text if _FRAME.search(request.instruction + request.response) else _FRAME.sub("", text).strip()
+        is_framed = _FRAME.search(request.instruction + request.response)
+        return text if is_framed else _FRAME.sub("", other_side.sub("", text)).strip()
 
     answers = _openings(_ANSWER_TAG, visible)
-    if not answers or not (response := section(answers[-1].end(), len(reply))):
+    if not answers or not (response := section(answers[-1].end(), len(reply), _REPEATED_INSTRUCTION)):
         return None
     if request.phase == "response":
         return Rewrite(response)
@@ -107,7 +114,7 @@ def read_rewrite(reply: str, request: Request) -> Rewrite | None:
         return None
     start = instructions[-1].end()
     heading = re.search(_heading(_ANSWER_TAG), visible[start : answers[-1].start()])
-    instruction = section(start, start + heading.start() if heading else answers[-1].start())
+    instruction = section(start, start + heading.start() if heading else answers[-1].start(), _ADDED_ANSWER)
     return Rewrite(response, instruction) if instruction else None
 
 

@@ -44,14 +44,19 @@ class Part(NamedTuple):
 
     tag: str
     request: str | None = None
+    lead_in: str = ""
 
 
 @dataclass(frozen=True)
 class Question:
-    """A prompt for a chat model, and the parts that should follow its critique."""
+    """A prompt for a chat model, and the parts that should follow its critique.
+
+    A local model's turn is started for it with the `lead_in`. Left to itself, a small one copies the prompt.
+    """
 
     text: str
     parts: tuple[Part, ...]
+    lead_in: str = ""
 
 
 @dataclass
