@@ -79,7 +79,7 @@ def small_teacher(data, _):
     """How many of a small local teacher's replies hold a rewrite."""
     options = TeacherOptions("HuggingFaceTB/SmolLM2-1.7B-Instruct", teacher_concurrency=20)
     reflection, requests = Reflection(options), []
-    for place, row in enumerate(random.Random(1).sample(spoiled_pairs(data), 20)):
+    for place, row in enumerate(random.Random(2).sample(spoiled_pairs(data), 20)):
         messages = pools.as_messages(row)["messages"]
         phase = "instruction" if place % 3 == 0 else "response"
         requests.append(Request(pools.prompt_of(row), row["output"], messages, row, place, "misaligned", 1, 1, phase))

@@ -11,7 +11,7 @@ from helpers import DATA, Patient, curated, kept, log, needs_data, tokenizer, to
 
 from srt import Prompts, Request, Rewrite
 from srt.reflection.checks import form_fault
-from srt.reflection.prompts import read_rewrite
+from srt.reflection.prompts import first_section, read_rewrite
 
 ROWS = toy_rows(64, spoiled=0.3)
 REQUEST = Request(
@@ -166,7 +166,12 @@ def test_a_side_that_the_teacher_repeats_is_left_out():
     both = "<instruction>\nName a red fruit.\n</instruction>\n\n<answer>\n<Better Answer>\nAn apple.\n<End>"
     reply = f"[New Instruction] {both} [End]\n[New Answer] {both} [End]"
     assert read_rewrite(reply, replace(REQUEST, phase="instruction")) == Rewrite("An apple.", "Name a red fruit.")
-    assert read_rewrite("[Better Answer] <instruction>Name a fruit.</instruction> [End]", REQUEST) is None
+    assert read_rewrite("[Better Answer] <instruction>Name a fruit. [End]", REQUEST) is None
+
+
+@pytest.mark.parametrize("mark", ["\n\nNew Answer:\n", " [New Answer] ", "\n</instruction>\n<answer>"])
+def test_a_part_ends_where_the_model_runs_on(mark):
+    assert first_section(f"<instruction>Name a fruit.{mark}A fig.") == ("Name a fruit.", "A fig.")
 
 
 def test_a_critique_alone_is_no_rewrite():

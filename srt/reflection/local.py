@@ -8,6 +8,7 @@ import torch
 from srt.data.sample import Message, Tokens
 from srt.models import Generation, context_length, generate, load_model, load_tokenizer
 from srt.options import TeacherOptions
+from srt.reflection.prompts import first_section
 from srt.reflection.protocol import ANSWERED, FAILED, Question, Reply
 from srt.scoring.degenerate import is_loop
 
@@ -58,13 +59,13 @@ class LocalBackend:
                 place: questions[place].parts[-from_end] for place in fitting if len(questions[place].parts) >= from_end
             }
             for place, part in parts.items():
-                chats[place].append(_turn("user", part.request or said[place]))
+                chats[place] = [*(chats[place] if part.request else []), _turn("user", part.request or said[place])]
             tokens = self.max_tokens * 3 // 4 if from_end == 1 else self.max_tokens * 3 // 16
             generations = respond({place: part.lead_in for place, part in parts.items()}, tokens)
             for (place, part), generation in zip(parts.items(), generations, strict=True):
-                said[place] = generation.text.strip()
+                said[place], ran_on = first_section(generation.text) if from_end > 1 else (generation.text.strip(), "")
                 replies[place].text += f"{part.tag} {said[place]} [End]\n"
-                if not generation.finished:
+                if not (generation.finished or ran_on):
                     replies[place].status = "cut_off"
         return [Reply("The run ended first.", FAILED) if stop.is_set() else reply for reply in replies]
 

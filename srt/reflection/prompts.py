@@ -41,12 +41,13 @@ the tag [End].
 _AFRESH = "Forget the old answer, and answer this yourself, in plain text: "
 _HARDER = "Reword this task to make it a little harder. Reply with the new task only, and don't carry it out.\n\nTask: "
 _CRITIQUE_LEAD_IN = "In my judgement, the answer"
-_HARDER_LEAD_IN = "Here is the task with one more demand added, and without its answer:\n\n"
+_HARDER_LEAD_IN = "Here is the task with one more demand added, and without its answer.\n\nTask:"
+_ANSWER_LEAD_IN = "Here is my own answer.\n\n"
 
 _END = re.compile(r"[*_]*\[[*_ ]*end(?: of [\w ]+)?[*_ ]*\][*_]*", re.IGNORECASE)
 # Teachers imitate the prompt's own tags, and may repeat the row's other side within them.
 _FRAME = re.compile(r"</?(?:better[_ ]|new[_ ])?(?:answer|instruction|end)>", re.IGNORECASE)
-_REPEATED_INSTRUCTION = re.compile(r"<instruction>.*?</instruction>", re.DOTALL)
+_REPEATED_INSTRUCTION = re.compile(r"<instruction>.*?(?:</instruction>|(?=<answer>)|\Z)", re.DOTALL)
 _ADDED_ANSWER = re.compile(r"<(?:new[_ ])?answer>.*", re.IGNORECASE | re.DOTALL)
 _REASONING = re.compile(r"\A\s*(?:<(think|thinking|reasoning)>.*?(?:</\1>|\Z)|(?:(?!<think>).)*?</think>)", re.DOTALL)
 _INSTRUCTION_TAG = r"(?:new|better|improved|revised) instruction"
@@ -80,13 +81,21 @@ class Prompts:
         template = getattr(self, request.phase)
         text = template.format(history=history, instruction=request.instruction, response=request.response)
         if request.phase == "response":
-            return Question(text, (Part("[Better Answer]", _AFRESH + request.instruction),), _CRITIQUE_LEAD_IN)
+            better = Part("[Better Answer]", _AFRESH + request.instruction, _ANSWER_LEAD_IN)
+            return Question(text, (better,), _CRITIQUE_LEAD_IN)
         harder = Part("[New Instruction]", _HARDER + request.instruction, _HARDER_LEAD_IN)
         return Question(text, (harder, Part("[New Answer]")), _CRITIQUE_LEAD_IN)
 
 
 def without_reasoning(reply: str) -> str:
     return _REASONING.sub("", reply, count=1)
+
+
+def first_section(text: str) -> tuple[str, str]:
+    """What a model said before it ran on into another part of the reply, and the rest."""
+    marks = rf"{_FRAME.pattern}|{_END.pattern}|\[?(?:{_INSTRUCTION_TAG}|{_ANSWER_TAG})[\]:]"
+    first, *rest = [each.strip() for each in re.split(marks, text, flags=re.IGNORECASE) if each.strip()] or [""]
+    return first, "".join(rest)
 
 
 def read_rewrite(reply: str, request: Request) -> Rewrite | None:

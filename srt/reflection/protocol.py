@@ -40,7 +40,7 @@ OVER_BUDGET = "over_budget"
 
 
 class Part(NamedTuple):
-    """A tagged part of a reply, and how to ask for it alone. With no `request`, the part before is the request."""
+    """A tagged part of a reply, and how to ask for it alone. With no `request`, the part before opens a new chat."""
 
     tag: str
     request: str | None = None
