@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from trl import SFTConfig, SFTTrainer
 
 import srt
+from srt.kernels.tree import TokenTree
 from srt.scoring.scores import REVERSE_REQUEST
-from srt.scoring.tree import TokenTree
 
 # The fastest of the settings that `speed.py --only tuning` tries.
 TUNED = {"packing": True, "per_device_train_batch_size": 1}

@@ -17,7 +17,7 @@ from transformers import TrainerCallback
 
 from srt import Request, Rewrite, SRTConfig, SRTTrainer
 from srt.options import TeacherOptions
-from srt.reflection.teacher import Reflection
+from srt.reflection.teacher import Teacher
 
 ROWS = 192
 
@@ -78,7 +78,7 @@ def slow_teacher(data, _):
 def small_teacher(data, _):
     """How many of a small local teacher's replies hold a rewrite."""
     options = TeacherOptions("HuggingFaceTB/SmolLM2-1.7B-Instruct", teacher_concurrency=20)
-    reflection, requests = Reflection(options), []
+    reflection, requests = Teacher(options), []
     for place, row in enumerate(random.Random(2).sample(spoiled_pairs(data), 20)):
         messages = pools.as_messages(row)["messages"]
         phase = "instruction" if place % 3 == 0 else "response"

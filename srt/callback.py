@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 from trl import SFTTrainer
 
 from srt.reflection.prompts import Prompts
-from srt.reflection.protocol import RewriteCheck, Teacher
+from srt.reflection.protocol import RewriteCheck, TeacherFunction
 from srt.selection.policies import Policy
 from srt.training.engine import Engine
 
@@ -22,7 +22,7 @@ class SRTCallback(TrainerCallback):
         trainer: Any,
         *,
         train_dataset: Any = None,
-        teacher: Teacher | None = None,
+        teacher: TeacherFunction | None = None,
         policy: Policy | None = None,
         prompts: Prompts | None = None,
         rewrite_check: RewriteCheck | None = None,

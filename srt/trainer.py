@@ -12,7 +12,7 @@ from srt.data.forms import Pair
 from srt.data.survey import check_usable, sample_rows
 from srt.models import load_tokenizer
 from srt.reflection.prompts import Prompts
-from srt.reflection.protocol import RewriteCheck, Teacher
+from srt.reflection.protocol import RewriteCheck, TeacherFunction
 from srt.selection.policies import Policy
 from srt.training.engine import Engine
 from srt.training.prepare import numbered, tokenized
@@ -30,7 +30,7 @@ class SRTTrainer(SFTTrainer):
     def __init__(
         self,
         *positional: Any,
-        teacher: Teacher | None = None,
+        teacher: TeacherFunction | None = None,
         policy: Policy | None = None,
         prompts: Prompts | None = None,
         rewrite_check: RewriteCheck | None = None,

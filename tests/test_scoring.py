@@ -7,9 +7,9 @@ from helpers import CHATML, DATA, PROMPT, lora, needs_data, read_lines, tiny, to
 from peft import get_peft_model
 
 import srt
+from srt.kernels.tree import Query, TokenTree
 from srt.scoring.scores import REVERSE_REQUEST
 from srt.scoring.student import Student
-from srt.scoring.tree import Query, TokenTree
 
 LOSSES = ("loss_response", "loss_response_alone", "loss_instruction", "loss_instruction_alone")
 SHAPES = {

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from datasets import Dataset
 
 from srt.data.sample import OK, Row, Sample
-from srt.reflection.calls import CallQueue
+from srt.reflection.calls import Dispatcher
 from srt.reflection.checks import is_improvement
 from srt.reflection.protocol import FAILED, OVER_BUDGET, Phase, Rewrite
-from srt.reflection.teacher import Reflection, request_for
+from srt.reflection.teacher import Teacher, request_for
 from srt.scoring.dataset import in_chunks
 from srt.scoring.scores import Scorer, Scores
 
@@ -37,7 +37,7 @@ class _Best:
         return next((fault for fault, applies in faults.items() if applies), "kept")
 
 
-def recycle(data: Dataset, scorer: Scorer, reflection: Reflection, calls: CallQueue) -> tuple[list[Row], Counter[str]]:
+def recycle(data: Dataset, scorer: Scorer, reflection: Teacher, calls: Dispatcher) -> tuple[list[Row], Counter[str]]:
     """The rows to keep, and how many had each outcome."""
     kept: list[Row] = []
     outcomes: Counter[str] = Counter()
@@ -50,7 +50,7 @@ def recycle(data: Dataset, scorer: Scorer, reflection: Reflection, calls: CallQu
     return kept, outcomes
 
 
-def _reflect(rows: list[_Best], phase: Phase, scorer: Scorer, reflection: Reflection, calls: CallQueue) -> None:
+def _reflect(rows: list[_Best], phase: Phase, scorer: Scorer, reflection: Teacher, calls: Dispatcher) -> None:
     asked = [
         (row, request)
         for row in rows

@@ -10,7 +10,7 @@ from typing import Any
 from srt.data.encoding import Encoder
 from srt.data.sample import Row, Sample
 from srt.reflection.protocol import FAILED, OVER_BUDGET, Phase, Reply, Request, Rewrite
-from srt.reflection.teacher import Reflection, request_for
+from srt.reflection.teacher import Teacher, request_for
 from srt.scoring.scores import Scores
 from srt.selection.policies import Candidate
 
@@ -52,7 +52,7 @@ class Trial:
 
 
 class Reflector:
-    def __init__(self, reflection: Reflection, encoder: Encoder, reasons: Sequence[str], cache: Path, run: str) -> None:
+    def __init__(self, reflection: Teacher, encoder: Encoder, reasons: Sequence[str], cache: Path, run: str) -> None:
         self.reflection, self.encoder, self.reasons = reflection, encoder, reasons
         self.calls = reflection.open(cache, run)
         self.step = self.epoch = self.jobs_made = 0

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from srt.data.files import preview, whole_dataset
 from srt.data.forms import Pair, detect_form
 from srt.options import ColumnOptions
-from srt.reflection.calls import CallQueue
+from srt.reflection.calls import Dispatcher
 from srt.reflection.prompts import without_reasoning
 from srt.reflection.protocol import ANSWERED, FAILED, OVER_BUDGET, Part, Question, Reply
 
@@ -66,7 +66,7 @@ def read_pairs(a: Path, b: Path) -> list[Answers]:
     return pairs
 
 
-def judge(pairs: Sequence[Answers], calls: CallQueue) -> list[str]:
+def judge(pairs: Sequence[Answers], calls: Dispatcher) -> list[str]:
     """Each pair's outcome for side A."""
     questions = [
         Question(_PROMPT.format(instruction=pair.instruction, first=first, second=second), (_MARKS_ALONE,))

@@ -30,7 +30,7 @@ def describe_error(error: BaseException) -> str:
     return (message.replace(key, "***") if key else message)[:500]
 
 
-class CallQueue:
+class Dispatcher:
     """Its threads are daemons, so a teacher that hangs can't keep the process alive."""
 
     def __init__(self, backend: Backend, store: Store, budget: int) -> None:

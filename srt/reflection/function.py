@@ -9,14 +9,14 @@ from functools import cached_property
 from threading import Event, Lock, Thread
 from typing import Any
 
-from srt.reflection.protocol import Reply, Request, Rewrite, Teacher
+from srt.reflection.protocol import Reply, Request, Rewrite, TeacherFunction
 
 
 class FunctionBackend:
     batch_size = 1
     seconds_to_stop = 0.0
 
-    def __init__(self, function: Teacher, workers: int, run: str) -> None:
+    def __init__(self, function: TeacherFunction, workers: int, run: str) -> None:
         self.function, self.workers = function, workers
         self.description = f"the function {getattr(function, '__name__', type(function).__name__)}"
         # Nothing tells us when a function's code changes, so only its author can let replies outlive a run.

@@ -31,7 +31,7 @@ class Rewrite:
     instruction: str | None = None
 
 
-Teacher = Callable[[Request], Rewrite | Awaitable[Rewrite | None] | None]
+TeacherFunction = Callable[[Request], Rewrite | Awaitable[Rewrite | None] | None]
 RewriteCheck = Callable[[Request, Rewrite], bool]
 
 ANSWERED = "answered"

@@ -11,12 +11,12 @@ from srt.data.forms import last_exchange
 from srt.data.sample import OK, Sample, answer_places
 from srt.extras import require
 from srt.options import TeacherOptions
-from srt.reflection.calls import CallQueue
+from srt.reflection.calls import Dispatcher
 from srt.reflection.checks import form_fault
 from srt.reflection.function import FunctionBackend
 from srt.reflection.local import LocalBackend
 from srt.reflection.prompts import Prompts, read_rewrite
-from srt.reflection.protocol import ANSWERED, Backend, Phase, Reply, Request, Rewrite, RewriteCheck, Teacher
+from srt.reflection.protocol import ANSWERED, Backend, Phase, Reply, Request, Rewrite, RewriteCheck, TeacherFunction
 from srt.reflection.store import Store
 from srt.scoring.scores import Scores
 
@@ -32,9 +32,9 @@ def chat_backend(options: TeacherOptions) -> Backend:
     return backend
 
 
-def open_calls(backend: Backend, options: TeacherOptions, default_cache: Path, run: str) -> CallQueue:
+def open_calls(backend: Backend, options: TeacherOptions, default_cache: Path, run: str) -> Dispatcher:
     say(f"Rows go to {backend.description}, in at most {options.teacher_max_calls:,} calls.")
-    return CallQueue(backend, Store(Path(options.teacher_cache or default_cache), run), options.teacher_max_calls)
+    return Dispatcher(backend, Store(Path(options.teacher_cache or default_cache), run), options.teacher_max_calls)
 
 
 def request_for(sample: Sample, scores: Scores, phase: Phase, reason: str) -> Request | None:
@@ -55,11 +55,11 @@ def request_for(sample: Sample, scores: Scores, phase: Phase, reason: str) -> Re
 
 
 @dataclass
-class Reflection:
+class Teacher:
     """How rows are put to a teacher, and what is demanded of its replies."""
 
     options: TeacherOptions
-    function: Teacher | None = None
+    function: TeacherFunction | None = None
     prompts: Prompts | None = None
     check: RewriteCheck | None = None
     _chat: Backend | None = field(default=None, init=False)
@@ -81,7 +81,7 @@ class Reflection:
         if self.options.teacher_model and self._chat is None:
             self._chat = chat_backend(self.options)
 
-    def open(self, default_cache: Path, run: str) -> CallQueue:
+    def open(self, default_cache: Path, run: str) -> Dispatcher:
         self.connect()
         backend = FunctionBackend(self.function, self.options.teacher_concurrency, run) if self.function else self._chat
         assert backend is not None

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 
 from srt.data.encoding import Encoder
 from srt.data.sample import OK, Sample, Tokens
+from srt.kernels.tree import Query
 from srt.models import context_length
 from srt.scoring.student import Student
-from srt.scoring.tree import Query
 
 # It follows the answer, so the pass that scores the answer alone is also the start of the reverse pass.
 REVERSE_REQUEST = "\n\nGuess the question behind this answer:\n"

@@ -9,10 +9,10 @@ from statistics import median
 from typing import NamedTuple
 
 from srt.data.sample import OK, Sample, Tokens, answer_places, shared_length
+from srt.kernels.tree import Query
 from srt.scoring.degenerate import is_echo, is_loop
 from srt.scoring.scores import Scorer, Scores
 from srt.scoring.student import Losses
-from srt.scoring.tree import Query
 
 _HEAD_TOKENS = 12
 _HEAD_BYTES = 44  # where a tokenizer cuts the pool's language finely, it takes more tokens to say as much

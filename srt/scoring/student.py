@@ -12,12 +12,12 @@ from accelerate.utils.memory import should_reduce_batch_size
 from srt.console import say
 from srt.data.sample import Tokens, shared_length
 from srt.distributed import Ranks
+from srt.kernels.attention import IMPLEMENTATION, Layout
+from srt.kernels.head import LogitTransform, target_log_probs
+from srt.kernels.lora import compute_dtype, fused_lora
+from srt.kernels.tree import Query, TokenTree
 from srt.models import causal_lm, evaluating, is_sharded, keep_4bit_trainable
 from srt.patching import replaced
-from srt.scoring.attention import IMPLEMENTATION, Layout
-from srt.scoring.head import LogitTransform, target_log_probs
-from srt.scoring.lora import compute_dtype, fused_lora
-from srt.scoring.tree import Query, TokenTree
 
 Losses = dict[Query, np.ndarray]
 

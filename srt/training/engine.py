@@ -14,8 +14,8 @@ from srt.data.survey import check_usable, describe_lengths, encoder_for, sample_
 from srt.models import context_length, keep_4bit_trainable
 from srt.options import CurationOptions
 from srt.reflection.prompts import Prompts
-from srt.reflection.protocol import RewriteCheck, Teacher
-from srt.reflection.teacher import Reflection
+from srt.reflection.protocol import RewriteCheck, TeacherFunction
+from srt.reflection.teacher import Teacher
 from srt.selection.policies import Policy
 from srt.training.hub import keep_samples_private
 from srt.training.pool import Pool, match_rows
@@ -29,7 +29,7 @@ class Engine:
         args: Any,
         data: Any,
         overrides: dict[str, Any],
-        teacher: Teacher | None,
+        teacher: TeacherFunction | None,
         policy: Policy | None,
         prompts: Prompts | None,
         rewrite_check: RewriteCheck | None,
@@ -41,7 +41,7 @@ class Engine:
         if policy is not None and not callable(policy):
             raise TypeError("`policy` must be a function. To name a built-in one, set `selection_policy`.")
         self.args, self.policy = args, policy
-        self.reflection = Reflection(self.options, teacher, prompts, rewrite_check)
+        self.reflection = Teacher(self.options, teacher, prompts, rewrite_check)
         self.raw = None if data is None else load_data(data, self.options)
         if self.raw is not None:
             self.options = with_actual_columns(self.options, self.raw)

@@ -12,11 +12,11 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import FusedCausalLMOutput
 
 from srt.data.sample import IGNORED
+from srt.kernels.head import TrainingHead
+from srt.kernels.tree import Query, TokenTree
 from srt.models import causal_lm
 from srt.patching import replaced
-from srt.scoring.head import TrainingHead
 from srt.scoring.student import Student
-from srt.scoring.tree import Query, TokenTree
 
 
 def is_stock(trainer: Any, method: str) -> bool:

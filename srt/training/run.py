@@ -20,7 +20,7 @@ from srt.digest import digest
 from srt.distributed import Ranks
 from srt.options import CurationOptions
 from srt.patching import replaced
-from srt.reflection.teacher import Reflection
+from srt.reflection.teacher import Teacher
 from srt.reporting.folder import RunFolder
 from srt.scoring.scores import Scorer
 from srt.scoring.screen import Screen
@@ -41,7 +41,7 @@ class Run:
         trainer: Any,
         pool: Pool,
         options: CurationOptions,
-        reflection: Reflection,
+        reflection: Teacher,
         policy: Policy | None,
     ) -> None:
         self.trainer, self.args, self.pool, self.options = trainer, trainer.args, pool, options

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from srt.scoring.tree import FEW_KEYS, TokenTree
+from srt.kernels.tree import FEW_KEYS, TokenTree
 
 IMPLEMENTATION = "srt_tree"
 

@@ -1,55 +1,16 @@
-"""Each option, declared once. Standard library only, so that the command line starts at once."""
+"""How a run curates."""
 
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
+
+from srt.options.base import option
+from srt.options.columns import ColumnOptions
+from srt.options.teacher import TeacherOptions
 
 MODES = ("filter", "reweight", "observe")
 POLICIES = ("calibrated", "top_ifd", "random")
 REFLECTABLE_REASONS = ("misaligned", "outranked", "too_easy", "too_hard", "infeasible")
-
-
-def option(default: Any, help: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": help, **metadata})
-
-
-class _Options:
-    @classmethod
-    def read_from(cls, source: object, **overrides: Any) -> Self:
-        """Take these options from an object that has some of them, such as a config or parsed flags."""
-        names = [each.name for each in fields(cls)]  # type: ignore[arg-type]
-        if unknown := sorted(overrides.keys() - set(names)):
-            raise TypeError(f"Unknown curation option: {', '.join(unknown)}. The options are: {', '.join(names)}.")
-        return cls(**{name: getattr(source, name) for name in names if hasattr(source, name)} | overrides)
-
-
-@dataclass
-class ColumnOptions(_Options):
-    instruction_column: str | None = option(None, "The column with the instruction, if it isn't recognised.")
-    input_column: str | None = option(None, "The column with the instruction's input, if it isn't recognised.")
-    response_column: str | None = option(None, "The column with the answer, if it isn't recognised.")
-    response_marker: str | None = option(None, "For rows that are one text: the string that the answer follows.")
-
-
-@dataclass
-class TeacherOptions(_Options):
-    teacher_model: str | None = option(None, "A transformers model to run here, or a model at `teacher_base_url`.")
-    teacher_base_url: str | None = option(None, "An OpenAI-compatible server. Its key comes from SRT_TEACHER_API_KEY.")
-    teacher_max_calls: int = option(1000, "The most teacher calls to make, over all ranks and resumes.")
-    teacher_max_tokens: int = option(1024, "The longest reply to ask for.")
-    teacher_concurrency: int = option(8, "Calls in flight at once, or a local teacher's batch size.")
-    teacher_cache: str | None = option(None, "The SQLite file of replies. Runs that name the same file share them.")
-
-    def check_teacher(self) -> None:
-        if self.teacher_base_url and not self.teacher_model:
-            raise ValueError("`teacher_base_url` needs `teacher_model`: the model's name on that server.")
-        if "@" in (self.teacher_base_url or "") or "?" in (self.teacher_base_url or ""):
-            raise ValueError(
-                "`teacher_base_url` is logged, so it can't hold a login or query. Use SRT_TEACHER_API_KEY."
-            )
-        for name, least in (("teacher_max_calls", 0), ("teacher_max_tokens", 1), ("teacher_concurrency", 1)):
-            if not isinstance(getattr(self, name), int) or getattr(self, name) < least:
-                raise ValueError(f"`{name}` must be a whole number, {least} or more, not {getattr(self, name)!r}.")
 
 
 @dataclass

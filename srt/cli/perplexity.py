@@ -1,0 +1,28 @@
+"""Compare models by how well they predict a data set's answers."""
+
+from argparse import ArgumentParser, Namespace
+
+from srt.cli.flags import add_data_and_model, add_max_length
+from srt.cli.inputs import read_columns, read_data
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_data_and_model(parser, action="append")
+    add_max_length(parser)
+
+
+def run(flags: Namespace) -> None:
+    from srt.console import say, show_table
+
+    data = read_data(flags)
+    from srt.evaluation.perplexity import compare
+
+    fits, rows = compare(flags.model, data, read_columns(flags), flags.dtype, flags.max_length)
+    say(f"Compared on the {rows:,} of {len(data):,} rows that every model reads whole. The best is first.")
+    show_table(
+        ["model", "tokens", "loss", "perplexity", "bits per byte"],
+        [
+            [name, fit.tokens, f"{fit.loss:.4f}", f"{fit.perplexity:.2f}", f"{fit.bits_per_byte:.4f}"]
+            for name, fit in fits
+        ],
+    )
