@@ -1,21 +1,18 @@
 """`SFTTrainer`, curating its data as it trains."""
 
-import copy
 import inspect
 from typing import Any
 
 from trl import SFTConfig, SFTTrainer
 
 from srt.config import SRTConfig
-from srt.data.files import load_data, preview
-from srt.data.forms import Pair
-from srt.data.survey import check_usable, sample_rows
+from srt.data.files import preview
 from srt.models import load_tokenizer
 from srt.reflection.prompts import Prompts
 from srt.reflection.protocol import RewriteCheck, TeacherFunction
 from srt.selection.policies import Policy
+from srt.training.data import Formatting
 from srt.training.engine import Engine
-from srt.training.prepare import numbered, tokenized
 
 _SFT_SIGNATURE = inspect.signature(SFTTrainer.__init__)
 
@@ -45,47 +42,28 @@ class SRTTrainer(SFTTrainer):
         name = model if isinstance(model, str) else model.config.name_or_path
         args = given["args"] = _sft_arguments(given.get("args"), name)
         self._engine = Engine(args, given["train_dataset"], options, teacher, policy, prompts, rewrite_check)
-        given["train_dataset"] = self._engine.raw
-        given["processing_class"] = self._checked_tokenizer(given, name)
-        self._engine.connect_teacher()
-        super().__init__(**given)
-        self._engine.attach(self, prepared_by_us=True)
-
-    def _checked_tokenizer(self, given: dict[str, Any], name: str) -> Any:
-        """Try the data on the tokenizer, before the model is loaded."""
-        args, data = given["args"], given["train_dataset"]
+        given["train_dataset"] = self._engine.data.raw
         revision = (args.model_init_kwargs or {}).get("revision")
         processor = given.get("processing_class") or load_tokenizer(
             name, revision=revision, trust_remote_code=args.trust_remote_code
         )
-        encoder = self._engine.encoder(data, getattr(processor, "tokenizer", processor), given.get("formatting_func"))
-        renderer = encoder.renderer
-        if args.chat_template_path:  # TRL is about to replace the template
-            if renderer.is_plain and type(renderer.schema.form) is Pair:
-                raise ValueError("`chat_template_path` applies to conversations. Convert the rows to `messages` first.")
-            return processor
-        check_usable(sample_rows(data, encoder))
-        if renderer.is_plain:  # it is saved with the model, which then gets its prompts in the form it was trained on
-            processor = copy.deepcopy(renderer.tokenizer)
-            processor.chat_template = renderer.chat_template
-        return processor
+        formatting = Formatting(processor, given.get("formatting_func"))
+        given["processing_class"] = self._engine.data.checked_processor(formatting)
+        self._engine.connect_teacher()
+        super().__init__(**given)
+        self._engine.attach(self, prepared_by_us=True)
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
-        rest = (processing_class, args, packing, formatting_func, dataset_name)
-        dataset = load_data(dataset, self._engine.options)
-        if "input_ids" in preview(dataset)[0]:
-            return super()._prepare_dataset(numbered(dataset), *rest)
-        try:
-            encoder = self._engine.encoder(dataset, self._tokenizer, formatting_func, self.chat_template)
-        except ValueError:  # an evaluation set needs no instruction and answer
-            return super()._prepare_dataset(dataset, *rest)
-        with args.main_process_first():
-            dataset = tokenized(dataset, encoder, None if packing else args.max_length, args.dataset_num_proc)
-        if packing:
-            return super()._prepare_dataset(dataset, processing_class, args, packing, None, dataset_name)
-        return dataset.shuffle(seed=args.seed) if args.shuffle_dataset else dataset
+        stock = super()._prepare_dataset
+
+        def by_trl(rows: Any) -> Any:
+            function = None if "input_ids" in preview(rows)[0] else formatting_func
+            return stock(rows, processing_class, args, packing, function, dataset_name)
+
+        formatting = Formatting(processing_class, formatting_func, self.chat_template)
+        return self._engine.data.prepare(dataset, formatting, packing, by_trl)
 
 
 def _sft_arguments(args: Any, model_name: str) -> Any:

@@ -1,3 +1,4 @@
+import inspect
 import os
 import tempfile
 
@@ -5,7 +6,11 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "WANDB
 
 import helpers
 import pytest
+import transformers
+from filelock import FileLock
 from scripted_server import ScriptedServer
+
+from srt.digest import digest
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,9 +19,14 @@ def _scratch(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def student(tmp_path_factory):
-    """The folder of a tiny model that has learned the toy language."""
-    return helpers.saved(helpers.train_toy_student(), tmp_path_factory.mktemp("student"))
+def student(request):
+    """The folder of a tiny model that has learned the toy language. It is trained once for each recipe."""
+    recipe = [inspect.getsource(each) for each in (helpers.train_toy_student, helpers.toy_row, helpers.tiny)]
+    folder = request.config.cache.mkdir("student-" + digest([recipe, transformers.__version__]))
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "tokenizer.json").exists():
+            helpers.saved(helpers.train_toy_student(), folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,14 @@ import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
 from srt.data.encoding import Encoder
-from srt.data.files import plain, preview, rows_at, rows_of
+from srt.data.files import plain, preview, rows_at, rows_of, source_file
 from srt.data.sample import OK, Sample
 from srt.data.survey import spread_positions
 from srt.digest import digest
@@ -40,11 +41,11 @@ class Pool:
             yield from self.encoder.encode(chunk, range(start, start + len(chunk)))
             start += len(chunk)
 
-    def reference(self) -> list[Sample]:
+    def reference(self, count: int = REFERENCE_ROWS) -> list[Sample]:
         """A fixed sample of the pool."""
         if self.is_stream:
-            return list(islice(self.stream(), REFERENCE_ROWS))
-        return self.at(spread_positions(len(self.indices), REFERENCE_ROWS))
+            return list(islice(self.stream(), count))
+        return self.at(spread_positions(len(self.indices), count))
 
     def token_counts(self) -> np.ndarray:
         return np.fromiter((len(ids) for ids in _source_ids(self.source, self.encoder)), np.int32)
@@ -59,6 +60,15 @@ class Pool:
         chunks = (missing[start : start + _CHUNK_ROWS] for start in range(0, len(missing), _CHUNK_ROWS))
         samples = (sample for chunk in chunks for sample in self.encoder.encode(rows_at(self.source, chunk), chunk))
         return [sample.index for sample in samples if sample.status != OK]
+
+    def rendering_digest(self) -> str:
+        """It changes with whatever turns rows into tokens."""
+        vocabulary = sorted(self.encoder.tokenizer.get_vocab().items())
+        return digest([vocabulary, *(sample.ids for sample in self.reference())])
+
+    def record(self, folder: Path) -> dict[str, Any]:
+        """Leave in a run's folder what `srt export` needs. Returns entries for the run's description."""
+        return {"source": source_file(self.source)}
 
     def digest(self) -> str:
         chunks = [preview(self.source)] if self.is_stream else self.source.iter(_CHUNK_ROWS)

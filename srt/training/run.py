@@ -14,9 +14,7 @@ from srt.console import say
 from srt.curation.curator import Curator, Window
 from srt.curation.health import NothingToLearnError, explain
 from srt.curation.reflector import Reflector
-from srt.data.files import source_file
 from srt.data.sample import Sample
-from srt.digest import digest
 from srt.distributed import Ranks
 from srt.options import CurationOptions
 from srt.patching import replaced
@@ -89,11 +87,12 @@ class Run:
             "run": self.id,
             "identity": self._identity,
             "options": vars(self.options),
-            "source": source_file(self.pool.source),
         }
         self.folder.begin(
             description, state.get("log_sizes", {}), RunFolder.of(checkpoint.parent) if checkpoint else None
         )
+        description |= self.pool.record(self.folder.path)
+        self.folder.begin(description, state.get("log_sizes", {}))
         if self.curator.has_teacher:
             cache = self.folder.teacher_cache
             self.curator.reflector = Reflector(
@@ -105,11 +104,10 @@ class Run:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """What must stay the same for a resumed run to be the same run."""
-        vocabulary = sorted(self.pool.encoder.tokenizer.get_vocab().items())
         return {
             "data": self.pool.digest(),
             "max_length": self.args.max_length,
-            "tokenizer": digest([vocabulary, *(sample.ids for sample in self.reference)]),
+            "tokenizer": self.pool.rendering_digest(),
             "keep_ratio": self.options.keep_ratio,
             "curation_mode": self.options.curation_mode,
             "global batch size": self.windows.batch,
