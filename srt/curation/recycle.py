@@ -43,8 +43,8 @@ def recycle(data: Dataset, scorer: Scorer, reflection: Teacher, calls: Dispatche
     outcomes: Counter[str] = Counter()
     for samples in in_chunks(data, scorer.encoder, "Recycling"):
         rows = [_Best(*each) for each in zip(samples, scorer.score(samples), strict=True)]
-        _reflect(rows, "instruction", scorer, reflection, calls)
-        _reflect(rows, "response", scorer, reflection, calls)
+        _reflect(rows, Phase.INSTRUCTION, scorer, reflection, calls)
+        _reflect(rows, Phase.RESPONSE, scorer, reflection, calls)
         outcomes.update(row.outcome for row in rows)
         kept += [row.sample.row for row in rows if row.outcome == "kept"]
     return kept, outcomes

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from threading import Condition, Event, Thread
 from typing import Any, Self
 
+from srt.console import say
 from srt.digest import digest
 from srt.reflection.protocol import FAILED, OVER_BUDGET, Backend, Reply
 from srt.reflection.store import Store
@@ -36,6 +37,7 @@ class Dispatcher:
     def __init__(self, backend: Backend, store: Store, budget: int) -> None:
         self.backend, self.store, self.budget = backend, store, budget
         self.capacity = max(256, 8 * backend.workers * backend.batch_size)
+        self.down_because: str | None = None
         self._waiting: list[_Call] = []
         self._open: dict[str, _Call] = {}  # waiting or in flight
         self._finished: list[tuple[Any, Reply]] = []
@@ -50,6 +52,21 @@ class Dispatcher:
 
     def __exit__(self, *_: Any) -> None:
         self.close()
+
+    @property
+    def is_down(self) -> bool:
+        """Whether the teacher has failed for so long, or so finally, that waiting is pointless. See `down_because`."""
+        return self.down_because is not None
+
+    def reading(self) -> dict[str, int]:
+        """What the run has spent, over all its resumes."""
+        calls, tokens = self.store.spending()
+        left = max(0, self.budget - calls)
+        return {"calls": calls, "tokens": tokens, "input_tokens": 0, "output_tokens": 0, "budget_left": left}
+
+    def announce(self, questions: Sequence[Any], calls: int) -> None:
+        """Say what about `calls` questions will cost, from a few that are like them."""
+        say(f"Expect up to {min(calls, self.reading()['budget_left']):,} calls.")
 
     def has_room(self, question: Any, is_urgent: bool) -> bool:
         """Whether it is worth submitting. Half of the queue is kept for urgent questions, of priority 0."""
@@ -73,9 +90,10 @@ class Dispatcher:
             self._open[key].tickets.append(ticket)
             self._changed.notify_all()
 
-    def collect(self, wait: bool = False) -> list[tuple[Any, Reply]]:
+    def collect(self, wait: bool = False, timeout: float | None = None) -> list[tuple[Any, Reply]]:
+        """The replies that have come. With `wait`, block until there is one, none is awaited, or `timeout` is up."""
         with self._changed:
-            self._changed.wait_for(lambda: not wait or self._finished or not self._open or self._failure)
+            self._changed.wait_for(lambda: not wait or self._finished or not self._open or self._failure, timeout)
             if self._failure:
                 raise self._failure
             finished, self._finished = self._finished, []

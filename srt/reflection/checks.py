@@ -6,24 +6,25 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from srt.reflection.protocol import Phase, Request, Rewrite
+from srt.reflection.protocol import Phase, Request, Rewrite, Verdict
 from srt.scoring.scores import Scores
 
 _REASONING_TAG = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call)>")
 _SAME_SCRIPT = {"HIRAGANA": "CJK", "KATAKANA": "CJK"}
 
 
-def form_fault(request: Request, rewrite: Rewrite, special_tokens: Sequence[str]) -> str | None:
+def form_fault(request: Request, rewrite: Rewrite, special_tokens: Sequence[str]) -> Verdict | None:
     new = rewrite.response + (rewrite.instruction or "")
     old = request.response + request.instruction
     # The old answer may be junk in another language, and a translation's answer is in one on purpose.
     scripts = {_script(request.instruction), _script(request.response), None}
     faults = {
-        "special_token": any(token in new and token not in old for token in special_tokens),
-        "changed_language": _script(rewrite.response) not in scripts
+        Verdict.SPECIAL_TOKEN: any(token in new and token not in old for token in special_tokens),
+        Verdict.CHANGED_LANGUAGE: _script(rewrite.response) not in scripts
         or _script(rewrite.instruction or "") not in scripts,
-        "invalid_json": _is_json(request.response) and not _is_json(rewrite.response),
-        "changed_tags": set(_REASONING_TAG.findall(request.response)) != set(_REASONING_TAG.findall(rewrite.response)),
+        Verdict.INVALID_JSON: _is_json(request.response) and not _is_json(rewrite.response),
+        Verdict.CHANGED_TAGS: set(_REASONING_TAG.findall(request.response))
+        != set(_REASONING_TAG.findall(rewrite.response)),
     }
     return next((fault for fault, applies in faults.items() if applies), None)
 

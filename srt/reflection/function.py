@@ -9,7 +9,7 @@ from functools import cached_property
 from threading import Event, Lock, Thread
 from typing import Any
 
-from srt.reflection.protocol import Reply, Request, Rewrite, TeacherFunction
+from srt.reflection.protocol import Reply, Request, Rewrite, TeacherFunction, Verdict
 
 
 class FunctionBackend:
@@ -34,7 +34,7 @@ class FunctionBackend:
                 loop = self._loop
             result = asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
         if result is None:
-            return [Reply(status="declined")]
+            return [Reply(status=Verdict.DECLINED)]
         if not (
             isinstance(result, Rewrite)
             and isinstance(result.response, str)

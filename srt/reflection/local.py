@@ -9,7 +9,7 @@ from srt.data.sample import Message, Tokens
 from srt.models import Generation, context_length, generate, load_model, load_tokenizer
 from srt.options import TeacherOptions
 from srt.reflection.prompts import first_section
-from srt.reflection.protocol import ANSWERED, FAILED, Question, Reply
+from srt.reflection.protocol import ANSWERED, FAILED, Question, Reply, Verdict
 from srt.scoring.degenerate import is_loop
 
 _CRITIQUE_SHARE = 16  # of the tokens; small models ramble, and the critique is not kept
@@ -37,7 +37,7 @@ class LocalBackend:
     def answer(self, questions: Sequence[Question], stop: Event) -> list[Reply]:
         chats = [[_turn("user", question.text)] for question in questions]
         room = (context_length(self.model) or 1 << 30) - self.max_tokens
-        replies = [Reply(status=ANSWERED if len(self._ids(chat)) * 2 < room else "cut_off") for chat in chats]
+        replies = [Reply(status=ANSWERED if len(self._ids(chat)) * 2 < room else Verdict.CUT_OFF) for chat in chats]
 
         def give_up(tokens: Tokens) -> bool:  # a reply that is stuck in a loop would hold up its whole batch
             return stop.is_set() or (len(tokens) > 64 and is_loop(tokens))
@@ -66,7 +66,7 @@ class LocalBackend:
                 said[place], ran_on = first_section(generation.text) if from_end > 1 else (generation.text.strip(), "")
                 replies[place].text += f"{part.tag} {said[place]} [End]\n"
                 if not (generation.finished or ran_on):
-                    replies[place].status = "cut_off"
+                    replies[place].status = Verdict.CUT_OFF
         return [Reply("The run ended first.", FAILED) if stop.is_set() else reply for reply in replies]
 
     def _ids(self, chat: list[Message], lead_in: str = "") -> list[int]:

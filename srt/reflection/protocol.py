@@ -2,17 +2,68 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from threading import Event
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from srt.data.sample import Message, Row
 
-Phase = Literal["instruction", "response"]
+
+class Phase(StrEnum):
+    """The side of a row that the teacher is asked to improve."""
+
+    INSTRUCTION = auto()
+    RESPONSE = auto()
+
+
+class Verdict(StrEnum):
+    """What became of a question, from the teacher's reply to the student's decision."""
+
+    # The reply
+    ANSWERED = auto()
+    DECLINED = auto()  # the old answer needs no change
+    EMPTY = auto()
+    REFUSED = auto()
+    CUT_OFF = auto()
+    MALFORMED = auto()
+    FAILED = auto()
+    # No reply was bought, so the row can be asked about again
+    OVER_BUDGET = auto()
+    UNREACHABLE = auto()  # the teacher was down
+    # The rewrite's form
+    SPECIAL_TOKEN = auto()
+    CHANGED_LANGUAGE = auto()
+    INVALID_JSON = auto()
+    CHANGED_TAGS = auto()
+    FAILED_CHECK = auto()
+    TOO_LONG = auto()
+    UNUSABLE = auto()  # the rewritten row can't be encoded or scored
+    # The student's decision
+    MISALIGNED = auto()
+    NOT_IMPROVED = auto()
+    ACCEPTED = auto()
+    # It was never judged
+    UNUSED = auto()
+    WITHDRAWN = auto()
+
+    @property
+    def is_unsent(self) -> bool:
+        """Whether the teacher never took the question, which then cost no call and should cost no attempt."""
+        return self in (Verdict.OVER_BUDGET, Verdict.UNREACHABLE)
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether a call was spent on a reply that holds neither a rewrite nor a decision."""
+        return self in (Verdict.FAILED, Verdict.EMPTY, Verdict.REFUSED, Verdict.CUT_OFF, Verdict.MALFORMED)
 
 
 @dataclass(frozen=True)
 class Request:
-    """A rejected row. `instruction` and `response` are its last exchange, which is the part to rewrite."""
+    """A row for the teacher. `instruction` and `response` are its last exchange, which is the part to rewrite.
+
+    `reason` says why it is sent: a word from `reflect_on`, such as `misaligned`, `suspect`, `vetoed` or `unscorable`.
+    An unscorable row has no `ifd` or `rifd`, and its `response` may be empty.
+    """
 
     instruction: str
     response: str
@@ -27,16 +78,21 @@ class Request:
 
 @dataclass(frozen=True)
 class Rewrite:
+    """A new answer, with its new instruction in that phase. `corrects` says that the old answer is wrong."""
+
     response: str
     instruction: str | None = None
+    corrects: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.corrects:  # goes when Reflector.begin no longer unpacks vars(rewrite) into Encoder.rewritten
+            del vars(self)["corrects"]
 
 
 TeacherFunction = Callable[[Request], Rewrite | Awaitable[Rewrite | None] | None]
 RewriteCheck = Callable[[Request, Rewrite], bool]
 
-ANSWERED = "answered"
-FAILED = "failed"
-OVER_BUDGET = "over_budget"
+ANSWERED, FAILED, OVER_BUDGET = Verdict.ANSWERED, Verdict.FAILED, Verdict.OVER_BUDGET
 
 
 class Part(NamedTuple):
@@ -62,8 +118,10 @@ class Question:
 @dataclass
 class Reply:
     text: str = ""
-    status: str = ANSWERED  # or: declined, empty, refused, cut_off, malformed, failed, over_budget
-    tokens: int = 0
+    status: Verdict = Verdict.ANSWERED
+    tokens: int = 0  # in all; some servers don't count the two kinds apart
+    input_tokens: int = 0
+    output_tokens: int = 0
     seconds: float = 0.0
     cached: bool = False
 

@@ -10,7 +10,7 @@ import openai
 
 from srt.options import TeacherOptions
 from srt.reflection.calls import KEY_VARIABLE, describe_error
-from srt.reflection.protocol import ANSWERED, Question, Reply
+from srt.reflection.protocol import ANSWERED, Question, Reply, Verdict
 
 _TIMEOUT = 300.0
 
@@ -58,12 +58,12 @@ class ServerBackend:
             raise ValueError("The reply is not a chat completion.")
         tokens = (completion.usage and completion.usage.total_tokens) or 0
         if not completion.choices:
-            return Reply(status="empty", tokens=tokens)
+            return Reply(status=Verdict.EMPTY, tokens=tokens)
         choice = completion.choices[0]
         content = choice.message.content or ""
         faults = {
-            "refused": choice.message.refusal or choice.finish_reason == "content_filter",
-            "cut_off": choice.finish_reason == "length",
-            "empty": not content.strip(),
+            Verdict.REFUSED: choice.message.refusal or choice.finish_reason == "content_filter",
+            Verdict.CUT_OFF: choice.finish_reason == "length",
+            Verdict.EMPTY: not content.strip(),
         }
         return Reply(content, next((fault for fault, applies in faults.items() if applies), ANSWERED), tokens)

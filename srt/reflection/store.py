@@ -6,7 +6,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from srt.reflection.protocol import Reply
+from srt.reflection.protocol import Reply, Verdict
 
 FORMAT_VERSION = 1
 _TABLES = """
@@ -34,7 +34,7 @@ class Store:
 
     def reply(self, key: str) -> Reply | None:
         found = self._execute("SELECT text, status, tokens FROM replies WHERE key = ?", key)
-        return next((Reply(json.loads(text), status, tokens, cached=True) for text, status, tokens in found), None)
+        return next((Reply(json.loads(text), Verdict(how), tokens, cached=True) for text, how, tokens in found), None)
 
     def save_reply(self, key: str, reply: Reply) -> None:
         self._execute(

@@ -16,7 +16,17 @@ from srt.reflection.checks import form_fault
 from srt.reflection.function import FunctionBackend
 from srt.reflection.local import LocalBackend
 from srt.reflection.prompts import Prompts, read_rewrite
-from srt.reflection.protocol import ANSWERED, Backend, Phase, Reply, Request, Rewrite, RewriteCheck, TeacherFunction
+from srt.reflection.protocol import (
+    ANSWERED,
+    Backend,
+    Phase,
+    Reply,
+    Request,
+    Rewrite,
+    RewriteCheck,
+    TeacherFunction,
+    Verdict,
+)
 from srt.reflection.store import Store
 from srt.scoring.scores import Scores
 
@@ -90,26 +100,26 @@ class Teacher:
     def question(self, request: Request) -> Any:
         return request if self.function else (self.prompts or Prompts()).question(request)
 
-    def read(self, reply: Reply, request: Request) -> Rewrite | str:
+    def read(self, reply: Reply, request: Request) -> Rewrite | Verdict:
         """The rewrite in a reply, or why there is none."""
         if reply.status != ANSWERED:
             return reply.status
         rewrite = Rewrite(**json.loads(reply.text)) if self.function else read_rewrite(reply.text, request)
         if rewrite is None or (request.phase == "instruction" and not (rewrite.instruction or "").strip()):
-            return "malformed"
+            return Verdict.MALFORMED
         if not rewrite.response.strip():
-            return "empty"
+            return Verdict.EMPTY
         texts = (rewrite.response, rewrite.instruction if request.phase == "instruction" else None)
         response, instruction = (
             text and text.encode(errors="replace").decode() for text in texts
         )  # no lone surrogates
-        return Rewrite(response or "", instruction)
+        return Rewrite(response or "", instruction, rewrite.corrects)
 
-    def sample(self, old: Sample, request: Request, rewrite: Rewrite, encoder: Encoder) -> Sample | str:
+    def sample(self, old: Sample, request: Request, rewrite: Rewrite, encoder: Encoder) -> Sample | Verdict:
         """The rewritten row, or why it can't take the old one's place."""
         if fault := form_fault(request, rewrite, encoder.renderer.special_tokens):
             return fault
         if self.check and not self.check(request, rewrite):
-            return "failed_check"
+            return Verdict.FAILED_CHECK
         new = encoder.rewritten(old, rewrite.response, rewrite.instruction)
-        return "too_long" if new.truncated else new if new.status == OK else new.status
+        return Verdict.TOO_LONG if new.truncated else new if new.status == OK else Verdict.UNUSABLE
