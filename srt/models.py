@@ -1,44 +1,172 @@
 """Loading a model, borrowing one that is in training, and batched generation."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftConfig, PeftModel
+import transformers
+from jinja2 import TemplateError
+from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
+from transformers.utils import GENERATION_CONFIG_NAME, find_adapter_config_file
+
+from srt.extras import require
+
+Model = PreTrainedModel | PeftModel
 
 
-def load_model(name: str, dtype: str = "auto") -> Any:
-    """A model or a LoRA adapter, from a folder or the Hub, on the best device."""
-    is_adapter = _is_adapter(name)
-    base = PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter else name
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
-    if is_adapter:
-        model = PeftModel.from_pretrained(model, name)
-    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
+def load_model(
+    name: str, dtype: str = "auto", *, device: str | torch.device | None = None, load_in_4bit: bool = False
+) -> Model:
+    """A model or a LoRA adapter, from a folder or the Hub, in eval mode. `device` defaults to the best one."""
+    device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    settings: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
+    adapter = adapter_config(name)
+    base, revision = (str(adapter.base_model_name_or_path), adapter.revision) if adapter else (name, None)
+    config = AutoConfig.from_pretrained(base, revision=revision)
+    if load_in_4bit:
+        settings["quantization_config"] = _nf4(config.dtype if dtype == "auto" else dtype)
+    for architecture in _architectures(config):
+        model = architecture.from_pretrained(base, revision=revision, **settings)
+        if adapter:
+            model = _adapted(model, copy.deepcopy(adapter), name)
+        if model is not None:
+            return model.eval()
+    raise ValueError(
+        f"The adapter {name} doesn't match the layers of {base}, so it would have no effect on them. "
+        "Check `base_model_name_or_path` in its adapter_config.json."
+    )
 
 
-def load_tokenizer(name: str, **kwargs: Any) -> Any:
-    if _is_adapter(name) and Path(name).is_dir() and not Path(name, "tokenizer_config.json").exists():
-        name = PeftConfig.from_pretrained(name).base_model_name_or_path
-    return AutoTokenizer.from_pretrained(name, **kwargs)
+def adapter_config(name: str) -> PeftConfig | None:
+    return PeftConfig.from_pretrained(name) if find_adapter_config_file(name) else None
 
 
-def _is_adapter(name: str) -> bool:
-    return find_adapter_config_file(name) is not None
+def _nf4(compute_dtype: str | torch.dtype | None) -> BitsAndBytesConfig:
+    require("bitsandbytes", "A 4-bit model")
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
 
 
-def causal_lm(model: Any) -> Any:
+def _architectures(config: PreTrainedConfig) -> list[Any]:
+    """The classes that may have been trained: the checkpoint's own, as TRL loads it, then its language model alone."""
+    own = getattr(transformers, (config.architectures or [""])[0], None)
+    if own is None or not own.can_generate():
+        return [AutoModelForCausalLM]
+    return list(dict.fromkeys([own, MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), own)]))
+
+
+def _adapted(base: PreTrainedModel, config: PeftConfig, name: str) -> PeftModel | None:
+    """None unless the adapter's weights and the layers match one for one. PEFT itself would only warn."""
+    _make_room_for_added_tokens(base, name)
+    config.inference_mode = True
+    try:
+        model = get_peft_model(base, config)
+    except ValueError:  # none of its target modules is there
+        return None
+    with warnings.catch_warnings(action="ignore"):
+        outcome = model.load_adapter(name, model.active_adapter, torch_device=str(base.device))
+    if outcome.missing_keys or outcome.unexpected_keys:
+        return None
+    with suppress(OSError):  # the adapter came without stop tokens
+        base.generation_config.eos_token_id = GenerationConfig.from_pretrained(name).eos_token_id
+    return model
+
+
+def _make_room_for_added_tokens(base: PreTrainedModel, adapter: str) -> None:
+    """An adapter that was trained with a larger vocabulary holds the whole embedding."""
+    embedding = base.get_input_embeddings()
+    path = next(path for path, module in base.named_modules() if module is embedding)
+    for key, weight in load_peft_weights(adapter, device="cpu").items():
+        if f".{path}." in key and key.endswith(".weight") and len(weight) != embedding.num_embeddings:
+            base.resize_token_embeddings(len(weight), mean_resizing=False)
+            return
+
+
+def load_tokenizer(name: str, **kwargs: Any) -> PreTrainedTokenizerBase:
+    """A model's tokenizer. An adapter that was saved without one gets its base model's."""
+    adapter = adapter_config(name)
+    if adapter and Path(name).is_dir() and not Path(name, "tokenizer_config.json").exists():
+        name = str(adapter.base_model_name_or_path)
+    tokenizer = AutoTokenizer.from_pretrained(name, **kwargs)
+    if tokenizer.chat_template is None:  # a multimodal model may keep its template with its processor alone
+        with suppress(OSError):
+            tokenizer.chat_template = ProcessorMixin.get_processor_dict(name, **kwargs)[0].get("chat_template")
+    return tokenizer
+
+
+def load_processor(name: str, **kwargs: Any) -> PreTrainedTokenizerBase | ProcessorMixin:
+    """What to train with. A multimodal model gets its processor, so that what is saved can still read images."""
+    tokenizer = load_tokenizer(name, **kwargs)
+    try:
+        processor = AutoProcessor.from_pretrained(name, **kwargs)
+    except (ImportError, OSError, ValueError):  # text needs neither the processor's files nor torchvision
+        return tokenizer
+    if not isinstance(processor, ProcessorMixin):
+        return tokenizer
+    processor.tokenizer.chat_template = processor.chat_template = tokenizer.chat_template
+    return processor
+
+
+def stop_tokens(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Every token that ends an answer: the model's own, the tokenizer's, and the one that closes a turn."""
+    configured = model.generation_config.eos_token_id
+    own = configured if isinstance(configured, list) else [configured]
+    ends = dict.fromkeys([*own, tokenizer.eos_token_id, _end_of_turn(tokenizer)])
+    return [token for token in ends if token is not None]
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    answer = "The last word"
+    try:
+        chat = [{"role": "user", "content": "Speak"}, {"role": "assistant", "content": answer}]
+        _, found, ending = str(tokenizer.apply_chat_template(chat, tokenize=False)).rpartition(answer)
+    except (TemplateError, ValueError):  # there is no template, or it wants more than a plain exchange
+        return None
+    ids = tokenizer.encode(ending.strip(), add_special_tokens=False)
+    return ids[0] if found and ids and ids[0] in tokenizer.added_tokens_decoder else None
+
+
+def save_stop_tokens(model: Model, tokenizer: PreTrainedTokenizerBase, folder: str | Path) -> None:
+    """PEFT saves no generation config, so an adapter would talk past the end of its turn."""
+    config = copy.deepcopy(model.generation_config)
+    config.eos_token_id = stop_tokens(model, tokenizer)
+    # `save_pretrained` refuses sampling settings that many published models have.
+    config.to_json_file(Path(folder, GENERATION_CONFIG_NAME))
+
+
+def has_unused_parameters(model: Model) -> bool:
+    """Whether text leaves trainable parameters without a gradient, as it does those of a vision tower."""
+    whole = causal_lm(model)
+    if whole.config.get_text_config() is whole.config:
+        return False
+    used = {each for part in (whole.get_decoder(), whole.get_output_embeddings()) for each in part.parameters()}
+    return any(each.requires_grad and each not in used for each in whole.parameters())
+
+
+def causal_lm(model: Model) -> PreTrainedModel:
     """The transformers model inside any adapter."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def context_length(model: Any) -> int | None:
+def context_length(model: Model) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
@@ -76,22 +204,21 @@ class Generation(NamedTuple):
 
 
 def generate(
-    model: Any,
-    tokenizer: Any,
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     give_up: Callable[[tuple[int, ...]], bool] = lambda _: False,
 ) -> list[Generation]:
     """Continue a batch of prompts greedily, which draws no random numbers. `give_up` sees each one's new tokens."""
-    configured = model.generation_config.eos_token_id
-    ends = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+    ends = stop_tokens(model, tokenizer)
     rows = [torch.tensor(prompt) for prompt in prompts]
     ids, mask = (
         torch.nn.utils.rnn.pad_sequence(each, batch_first=True, padding_side="left").to(model.device)
         for each in (rows, [torch.ones_like(row) for row in rows])
     )
 
-    def given_up(so_far: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    def given_up(so_far: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return torch.tensor([give_up(tuple(row)) for row in so_far[:, ids.shape[1] :].tolist()], device=ids.device)
 
     with evaluating(model):
@@ -101,7 +228,7 @@ def generate(
             max_new_tokens=max_new_tokens,
             do_sample=False,
             use_cache=True,
-            eos_token_id=sorted(ends),
+            eos_token_id=ends,
             pad_token_id=min(ends),
             stopping_criteria=[given_up],
         )

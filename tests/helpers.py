@@ -152,8 +152,10 @@ def lora(dropout=0.0):
     return LoraConfig(r=4, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def settings(**changes):
+def settings(activation_checkpointing=False, **changes):
     """Plain gradient descent, since Adam turns rounding in a tiny gradient into a whole step."""
+    is_renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__  # in transformers 5.23
+    checkpointing = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
     return {
         "output_dir": tempfile.mkdtemp(),
         "per_device_train_batch_size": 4,
@@ -163,7 +165,7 @@ def settings(**changes):
         "max_length": 128,
         "use_cpu": True,
         "bf16": False,
-        "activation_checkpointing": False,
+        checkpointing: activation_checkpointing,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -176,7 +178,8 @@ def sft_config(**changes):
 
 def curated(data, model=None, words=None, **changes):
     """An SRTTrainer. Keywords go to the config where it has such a field."""
-    config = {name: changes.pop(name) for name in list(changes) if name in SRTConfig.__dataclass_fields__}
+    known = {*SRTConfig.__dataclass_fields__, "activation_checkpointing"}
+    config = {name: changes.pop(name) for name in list(changes) if name in known}
     args = SRTConfig(**settings(**config))
     return SRTTrainer(model or tiny(), args, train_dataset=data, processing_class=words or tokenizer(), **changes)
 

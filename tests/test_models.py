@@ -1,0 +1,81 @@
+"""Real model families, from training to their first answer."""
+
+import json
+
+import pytest
+import torch
+from families import FAMILIES, save_family, template_path
+from helpers import chats, lora, saved, tiny, tokenizer, toy_rows, trained, turns
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM
+
+from srt.models import generate, has_unused_parameters, load_model, load_processor, load_tokenizer, save_stop_tokens
+
+IDS = torch.arange(4, 24)[None]
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS).logits
+
+
+def random_adapter(model):
+    config = lora()
+    config.init_lora_weights = False
+    return get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_saves_loads_and_generates(family, tmp_path):
+    if not template_path(family).exists():
+        pytest.skip("this release of TRL doesn't have the template")
+    base, adapter = save_family(family, tmp_path / "base"), str(tmp_path / "adapter")
+    trainer = trained(
+        chats(toy_rows(8)), base, load_processor(base), peft_config=lora(), output_dir=adapter, max_length=2048
+    )
+    trainer.save_model()
+    save_stop_tokens(trainer.model, trainer.processing_class, adapter)
+    assert has_unused_parameters(trainer.model) == ("vision_config" in FAMILIES[family].config)
+
+    model, words = load_model(adapter), load_tokenizer(adapter)
+    torch.testing.assert_close(logits(model), logits(trainer.model), atol=1e-4, rtol=0)
+    assert not torch.allclose(logits(model), logits(load_model(base)), atol=1e-3)
+    assert words.convert_tokens_to_ids(FAMILIES[family].special_tokens[0]) in model.generation_config.eos_token_id
+    prompt = words.apply_chat_template(turns("say more"), add_generation_prompt=True, return_dict=False)
+    assert generate(model, words, [prompt], 4) == generate(trainer.model, words, [prompt], 4)
+
+
+def test_an_adapter_of_the_language_model_alone_loads(tmp_path):
+    adapted = random_adapter(AutoModelForCausalLM.from_pretrained(save_family("qwen3.5", tmp_path / "base")))
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert not has_unused_parameters(adapted)
+    torch.testing.assert_close(logits(load_model(str(tmp_path / "adapter"))), logits(adapted))
+
+
+@pytest.mark.parametrize("other", [{"kind": "gpt2"}, {"num_hidden_layers": 1}], ids=str)
+def test_an_adapter_of_other_layers_is_refused(other, tmp_path):
+    random_adapter(tiny()).save_pretrained(tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": saved(tiny(**other), tmp_path / "base")})
+    )
+    with pytest.raises(ValueError, match="doesn't match the layers"):
+        load_model(str(tmp_path))
+
+
+def test_an_adapter_with_added_tokens_loads(untrained, tmp_path):
+    model = load_model(untrained)
+    model.resize_token_embeddings(576)
+    adapted = random_adapter(model)
+    adapted.save_pretrained(tmp_path)
+    torch.testing.assert_close(logits(load_model(str(tmp_path))), logits(adapted))
+
+
+def test_loading_in_4_bits(untrained, tmp_path):
+    random_adapter(load_model(untrained)).save_pretrained(tmp_path)
+    assert load_model(str(tmp_path), device="cpu", load_in_4bit=True).is_loaded_in_4bit
+
+
+def test_a_template_that_only_the_processor_has_is_found(tmp_path):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    assert load_tokenizer(saved(tiny(), tmp_path, tokenizer())).chat_template == "{{ messages }}"
