@@ -26,7 +26,8 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
-from transformers.utils import GENERATION_CONFIG_NAME, find_adapter_config_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, find_adapter_config_file
+from trl.trainer.utils import create_model_from_path
 
 from srt.extras import require
 
@@ -34,9 +35,17 @@ Model = PreTrainedModel | PeftModel
 
 
 def load_model(
-    name: str, dtype: str = "auto", *, device: str | torch.device | None = None, load_in_4bit: bool = False
+    name: str,
+    dtype: str = "auto",
+    *,
+    device: str | torch.device | None = None,
+    load_in_4bit: bool = False,
+    dequantize: bool = False,
 ) -> Model:
-    """A model or a LoRA adapter, from a folder or the Hub, in eval mode. `device` defaults to the best one."""
+    """A model or a LoRA adapter, from a folder or the Hub, in eval mode.
+
+    `device` defaults to the best one. `dequantize` unpacks weights that were published quantized.
+    """
     device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     settings: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     adapter = adapter_config(name)
@@ -45,7 +54,12 @@ def load_model(
     if load_in_4bit:
         settings["quantization_config"] = _nf4(config.dtype if dtype == "auto" else dtype)
     for architecture in _architectures(config):
-        model = architecture.from_pretrained(base, revision=revision, **settings)
+        if adapter or dequantize:  # as TRL loads a model to train it, which unpacks FP8 and MXFP4
+            model = create_model_from_path(base, architecture, revision=revision, **settings)
+        else:
+            model = architecture.from_pretrained(base, revision=revision, **settings)
+        if dequantize and getattr(model, "is_quantized", False):
+            model = model.dequantize()
         if adapter:
             model = _adapted(model, copy.deepcopy(adapter), name)
         if model is not None:
@@ -57,7 +71,12 @@ def load_model(
 
 
 def adapter_config(name: str) -> PeftConfig | None:
-    return PeftConfig.from_pretrained(name) if find_adapter_config_file(name) else None
+    if find_adapter_config_file(name):
+        return PeftConfig.from_pretrained(name)
+    if not Path(name, CONFIG_NAME).exists() and (checkpoints := list(Path(name).glob("checkpoint-*"))):
+        latest = max(checkpoints, key=lambda path: path.stat().st_mtime)
+        raise FileNotFoundError(f"{name} holds no final model. Finish the run, or name a checkpoint, such as {latest}.")
+    return None
 
 
 def _nf4(compute_dtype: str | torch.dtype | None) -> BitsAndBytesConfig:

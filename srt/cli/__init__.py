@@ -4,13 +4,13 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from srt.cli import export, generate, judge, perplexity, recycle, report, score
+from srt.cli import compare, export, generate, judge, merge, perplexity, recycle, report, score
 
-_COMMANDS = (score, recycle, export, report, perplexity, generate, judge)
+_COMMANDS = (score, recycle, export, report, compare, perplexity, generate, judge, merge)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = ArgumentParser(prog="srt", description="Score, curate and evaluate instruction data.")
+    parser = ArgumentParser(prog="srt", description="Score and curate instruction data; evaluate and merge models.")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {module.__name__.rpartition(".")[2]: module for module in _COMMANDS}
     for name, module in commands.items():

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from srt.cli.flags import add_data_and_model, add_flag, positive
 from srt.cli.inputs import beside, read_columns, read_data
+from srt.cli.precision import add_4bit
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_data_and_model(parser)
+    add_4bit(parser)
     add_flag(parser, "output", "A .json file for AlpacaEval, or .jsonl for MT-Bench.", type=Path, required=True)
     add_flag(parser, "name", "What the output calls the model. By default, the last part of --model.")
     add_flag(parser, "prompt_template", "For a model trained in a format of your own: a text with {instruction}.")
@@ -27,7 +29,13 @@ def run(flags: Namespace) -> None:
     task = task_for(data, read_columns(flags), flags.output)
     progress = beside(flags.output, "progress.sqlite")
     with Answerer(
-        flags.model, flags.dtype, progress, flags.max_new_tokens, flags.batch_size, flags.prompt_template
+        flags.model,
+        flags.dtype,
+        progress,
+        flags.max_new_tokens,
+        flags.batch_size,
+        template=flags.prompt_template,
+        load_in_4bit=flags.load_in_4bit,
     ) as answerer:
         write_rows(task(answerer, flags.name or Path(flags.model).resolve().name), flags.output)
     print(flags.output)

@@ -4,11 +4,13 @@ from argparse import ArgumentParser, Namespace
 
 from srt.cli.flags import add_data_and_model, add_max_length
 from srt.cli.inputs import read_columns, read_data
+from srt.cli.precision import add_4bit
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_data_and_model(parser, action="append")
     add_max_length(parser)
+    add_4bit(parser)
 
 
 def run(flags: Namespace) -> None:
@@ -17,12 +19,16 @@ def run(flags: Namespace) -> None:
     data = read_data(flags)
     from srt.evaluation.perplexity import compare
 
-    fits, rows = compare(flags.model, data, read_columns(flags), flags.dtype, flags.max_length)
-    say(f"Compared on the {rows:,} of {len(data):,} rows that every model reads whole. The best is first.")
+    ranking = compare(flags.model, data, read_columns(flags), flags.dtype, flags.max_length, flags.load_in_4bit)
+    say(f"Compared on the {ranking.rows:,} of {len(data):,} rows that every model reads whole.")
     show_table(
         ["model", "tokens", "loss", "perplexity", "bits per byte"],
         [
             [name, fit.tokens, f"{fit.loss:.4f}", f"{fit.perplexity:.2f}", f"{fit.bits_per_byte:.4f}"]
-            for name, fit in fits
+            for name, fit in ranking.fits
         ],
     )
+    first, _ = ranking.fits[0]
+    for name, gap in ranking.behind_first.items():
+        finding = f"{name} is worse than" if gap.is_measurable else f"No measurable difference between {name} and"
+        say(f"{finding} {first}: {gap} bits per byte.")

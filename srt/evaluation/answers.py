@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from tqdm import tqdm
 
@@ -20,26 +20,30 @@ class Answerer:
     """Answers are stored batch by batch in `progress`, which is removed once the work has ended well."""
 
     def __init__(
-        self, name: str, dtype: str, progress: Path, max_new_tokens: int, batch_size: int, template: str | None
+        self,
+        name: str,
+        dtype: str,
+        progress: Path,
+        max_new_tokens: int,
+        batch_size: int,
+        *,
+        template: str | None = None,
+        load_in_4bit: bool = False,
     ) -> None:
         if template is not None and "{instruction}" not in template:
             raise ValueError("--prompt_template must hold {instruction}.")
-        self.progress, self.max_new_tokens, self.batch_size, self.template = (
-            progress,
-            max_new_tokens,
-            batch_size,
-            template,
-        )
-        self.tokenizer, self.model = load_tokenizer(name), load_model(name, dtype)
+        self.progress, self.template = progress, template
+        self.max_new_tokens, self.batch_size = max_new_tokens, batch_size
+        self.tokenizer, self.model = load_tokenizer(name), load_model(name, dtype, load_in_4bit=load_in_4bit)
         self.context = context_length(self.model) or 1 << 30
         saved = sorted(path.stat().st_mtime_ns for path in Path(name).glob("*.safetensors"))  # it may be retrained
-        self.identity = [name, saved, dtype, max_new_tokens]
+        self.identity = [name, saved, dtype, max_new_tokens, *(["nf4"] if load_in_4bit else [])]
         self.store = Store(progress, "generate")
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: type | None, *_: Any) -> None:
+    def __exit__(self, failure: type | None, *_: object) -> None:
         self.store.close()
         if failure is None:
             self.progress.unlink()

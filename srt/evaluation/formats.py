@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from datasets import Dataset
 
@@ -29,6 +30,19 @@ def task_for(data: Dataset, columns: ColumnOptions, output: Path) -> Task:
         raise ValueError(f"No instructions found in the columns {data.column_names}. Set --instruction_column.")
     rows = list(data)
     return partial(_alpaca_eval, rows, [_prompt(form, row, index) for index, row in enumerate(rows)])
+
+
+class Exchange(NamedTuple):
+    prompt: Prompt
+    answer: str
+
+
+def last_exchange_of(form: Pair | Chat, row: Row) -> Exchange:
+    """A usable row's last answer, and what comes before it. The answer is blank where it can't be asked for."""
+    *before, last = form.messages(row)
+    if last["role"] != "assistant" or last.get("tool_calls") or not text_of(before, "user").strip():
+        return Exchange("", "")
+    return Exchange(as_text(row[form.instruction]) if isinstance(form, Completion) else before, last["content"])
 
 
 def _prompt(form: Pair | Chat, row: Row, index: int) -> Prompt:

@@ -1,0 +1,20 @@
+"""Fold a run's adapter into its base model, and write a plain transformers model."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from srt.cli.flags import add_flag
+from srt.cli.precision import add_dtype
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help="A run's output_dir, one of its checkpoints, or an adapter's Hub id.")
+    add_flag(parser, "output", "A new or empty folder, or an earlier merge to replace.", type=Path, required=True)
+    add_dtype(parser)
+
+
+def run(flags: Namespace) -> None:
+    from srt.merging import merge
+
+    merge(flags.run, flags.output, flags.dtype)
+    print(flags.output)
