@@ -1,6 +1,7 @@
 """Teachers that are models: on a server, or in this process."""
 
 import itertools
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from threading import Event
 
 import pytest
 import torch
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 from helpers import (
     CHATML,
     Patient,
@@ -27,12 +29,19 @@ from helpers import (
 )
 from huggingface_hub import HfApi
 from huggingface_hub.utils import filter_repo_objects
+from llama_server import llama_server
 from scripted_server import between
+from test_calls import ask
+from test_calls import request as fruit_request
+from transformers.integrations import deepspeed
 
 import srt
+from srt.models import generate
 from srt.options import TeacherOptions
+from srt.reflection.generation import generate_shrinking
 from srt.reflection.local import LocalBackend
 from srt.reflection.protocol import Part, Question
+from srt.reflection.teacher import Teacher
 
 ROWS = toy_rows(64, spoiled=0.3)
 TRUTH = {row["instruction"]: row["truth"] for row in ROWS}
@@ -144,6 +153,59 @@ def test_a_local_teacher_is_batched_and_draws_no_random_numbers(tmp_path):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize(
+    "kind, shape",
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("mistral", {"sliding_window": 4}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ],
+)
+def test_a_row_that_has_ended_is_computed_no_further(kind, shape):
+    model, words, rows_computed = tiny(kind, initializer_range=0.3, **shape).eval(), tokenizer(), []
+    prompts, limits = [[5, 6, 7, 8, 9], [10, 11], [12, 13, 14]], [2, 9, 5]
+    alone = [generate(model, words, [prompt], limit)[0] for prompt, limit in zip(prompts, limits, strict=True)]
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows_computed.append(len(ids[0])))
+    assert generate_shrinking(model, words, prompts, limits, lambda _: False) == alone
+    assert sum(rows_computed) == sum(limits)
+
+
+def test_a_local_teacher_takes_a_device_and_4_bits(tmp_path):
+    name = saved(tiny(), tmp_path, tokenizer(chat_template=CHATML))
+    options = TeacherOptions(name, teacher_max_tokens=16, teacher_device="cpu", teacher_quantization="4bit")
+    backend = LocalBackend(options)
+    assert backend.model.is_loaded_in_4bit and backend.model.device.type == "cpu"
+    assert backend.identity != LocalBackend(TeacherOptions(name, teacher_max_tokens=16)).identity == ["local", name, 16]
+    (reply,) = backend.answer([Question("red fox", (Part("[Better Answer]", "fox"),))], Event())
+    assert reply.tokens == reply.input_tokens + reply.output_tokens > reply.input_tokens > 0
+
+
+def test_a_local_teacher_enters_no_collective_under_zero3(tmp_path, monkeypatch, request):
+    """DeepSpeed isn't needed: transformers decides to shard, and to wait for other ranks, from this one setting."""
+    name = saved(tiny(), tmp_path, tokenizer(chat_template=CHATML))
+    deepspeed.set_hf_deepspeed_config(settings := HfDeepSpeedConfig({"zero_optimization": {"stage": 3}}))
+    request.addfinalizer(deepspeed.unset_hf_deepspeed_config)
+    backend = LocalBackend(TeacherOptions(name, teacher_max_tokens=16))
+    assert deepspeed.is_deepspeed_zero3_enabled() and deepspeed.deepspeed_config() is settings.config
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    assert backend.answer([Question("red fox", (Part("[Better Answer]", "fox"),))], Event())[0].tokens
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp's llama-server isn't on PATH")
+def test_llama_cpp_holds_a_small_model_to_the_layout(tmp_path):
+    from gguf_file import write_gguf
+
+    write_gguf("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "model.gguf")
+    with llama_server(tmp_path / "model.gguf") as url:
+        teacher = Teacher(TeacherOptions("small", url, teacher_max_tokens=256, teacher_request={"temperature": 0}))
+        with teacher.open(tmp_path / "teacher.sqlite", "run") as calls:
+            read = ask(teacher, calls, [fruit_request(instruction="What is the capital of France?")])
+    assert isinstance(read[0], srt.Rewrite)
+    assert calls.reading()["input_tokens"] > calls.reading()["output_tokens"] > 0
+
+
 def test_a_real_server(student):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -188,3 +250,33 @@ def test_recycle_follows_the_paper_and_resumes(student, server, tmp_path):
         for old, new in zip(before, after, strict=True)
     ]
     assert read_lines(output) == list(itertools.compress(mended, wins)) != []
+
+
+def recycled(student, server, tmp_path, rows):
+    data, output = write_lines(tmp_path / "rows.jsonl", rows), tmp_path / "recycled.jsonl"
+    command("recycle", data, "--model", student, "--output", output, *server.flags)
+    return read_lines(output)
+
+
+@pytest.mark.parametrize(
+    "reply, outcome, remedy",
+    [
+        ({"message": {"content": "[Better Answer] A"}, "finish_reason": "length"}, "cut_off", "--teacher_max_tokens"),
+        ("No tags here.", "malformed", "another teacher"),
+        ("", "empty", "Run the same command again"),
+    ],
+)
+def test_recycle_names_unusable_replies_and_fails(student, server, tmp_path, capsys, reply, outcome, remedy):
+    server.script = lambda _: reply
+    with pytest.raises(SystemExit, match=remedy):
+        recycled(student, server, tmp_path, toy_rows(3))
+    said = capsys.readouterr().err
+    assert f"recycled.jsonl: 3 {outcome}." in said and "Expect up to 6 calls, with about" in said
+
+
+def test_recycle_takes_corrections_and_fills_empty_answers(student, server, tmp_path):
+    right = toy_rows(4)
+    longer = {row["instruction"]: row["output"].partition(".")[0] + ". It is happy. It is happy." for row in right}
+    server.script = lambda prompt: f"[Verdict] wrong [Better Answer] {longer[between(prompt, 'instruction')]} [End]"
+    kept_rows = recycled(student, server, tmp_path, right)
+    assert kept_rows == [{"instruction": asked, "output": answer} for asked, answer in longer.items()]

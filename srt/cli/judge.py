@@ -17,7 +17,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from srt.console import say, show_table
+    from srt.console import show_table
     from srt.data.files import check_output, write_rows
 
     options = read_teacher(flags)
@@ -27,7 +27,6 @@ def run(flags: Namespace) -> None:
     from srt.reflection.teacher import chat_backend, open_calls
 
     pairs = read_pairs(flags.a, flags.b)
-    say(f"{len(pairs):,} pairs take up to {2 * len(pairs):,} calls.")
     with open_calls(chat_backend(options), options, beside(flags.a, "judge.sqlite"), f"judge {digest(pairs)}") as calls:
         outcomes = judge(pairs, calls)
     if flags.output:

@@ -21,17 +21,25 @@ def run(flags: Namespace) -> None:
 
     check_output(flags.output, flags.data)
     data, options = read_data(flags), read_teacher(flags)
-    from srt.curation.recycle import UNANSWERED, recycle
+    from srt.curation.recycle import recycle
     from srt.reflection.teacher import Teacher
     from srt.scoring.dataset import load_scorer
 
-    reflection = Teacher(options)
-    reflection.connect()
+    teacher = Teacher(options)
+    teacher.connect()
     scorer = load_scorer(flags.model, data, read_columns(flags), dtype=flags.dtype, max_length=flags.max_length)
-    say(f"{len(data):,} rows take up to {2 * len(data):,} calls.")
-    with reflection.open(beside(flags.output, "teacher.sqlite"), f"recycle {flags.output.resolve()}") as calls:
-        rows, outcomes = recycle(data, scorer, reflection, calls)
-    write_rows(rows, flags.output)
-    say(f"Wrote {flags.output}: {listed(outcomes)}.")
-    if outcomes[UNANSWERED]:
-        raise ConnectionError(f"{outcomes[UNANSWERED]:,} rows are unanswered and left out. {RUN_AGAIN}")
+    with teacher.open(beside(flags.output, "teacher.sqlite"), f"recycle {flags.output.resolve()}") as calls:
+        result = recycle(data, scorer, teacher, calls)
+        spent = calls.reading()
+    write_rows(result.rows, flags.output)
+    for phase, verdicts in result.verdicts.items():
+        say(f"New {phase}s: {listed(verdicts) or 'none were asked for'}.")
+    say("Spent {calls:,} calls and {tokens:,} tokens: {input_tokens:,} in, {output_tokens:,} out.".format(**spent))
+    say(f"Wrote {flags.output}: {listed(result.outcomes)}.")
+    if result.unanswered:
+        raise ConnectionError(f"{result.unanswered:,} rows are unanswered and left out. {RUN_AGAIN}")
+    if result.unreadable and (not result.rows or 2 * result.unreadable > len(data)):
+        raise ValueError(
+            f"{result.unreadable:,} of {len(data):,} rows got no usable reply. If replies are cut_off, raise "
+            "--teacher_max_tokens. If they are malformed or refused, try another teacher."
+        )

@@ -14,8 +14,8 @@ from srt.data.files import preview, whole_dataset
 from srt.data.forms import Pair, detect_form
 from srt.options import ColumnOptions
 from srt.reflection.calls import Dispatcher
-from srt.reflection.prompts import without_reasoning
-from srt.reflection.protocol import ANSWERED, FAILED, OVER_BUDGET, Part, Question, Reply
+from srt.reflection.protocol import Part, Question, Reply, Verdict
+from srt.reflection.replies import without_reasoning
 
 UNREADABLE, UNANSWERED = "unreadable", "unanswered"
 
@@ -48,36 +48,39 @@ _MARKS = re.compile(
 )
 
 
-class Answers(NamedTuple):
+class Matchup(NamedTuple):
+    """Two answers to one instruction."""
+
     instruction: str
     a: str
     b: str
 
 
-def read_pairs(a: Path, b: Path) -> list[Answers]:
+def read_pairs(a: Path, b: Path) -> list[Matchup]:
     """Answers are paired by their instruction, in whatever order the files have them."""
     others: dict[str, deque[str]] = defaultdict(deque)
     for instruction, answer in _exchanges(b):
         others[instruction].append(answer)
     ours = _exchanges(a)
-    pairs = [Answers(asked, answer, others[asked].popleft()) for asked, answer in ours if others[asked]]
+    pairs = [Matchup(asked, answer, others[asked].popleft()) for asked, answer in ours if others[asked]]
     if unpaired := len(ours) - len(pairs) + sum(map(len, others.values())):
         raise ValueError(f"{a} and {b} must answer the same instructions, but {unpaired:,} answers have no partner.")
     return pairs
 
 
-def judge(pairs: Sequence[Answers], calls: Dispatcher) -> list[str]:
+def judge(pairs: Sequence[Matchup], calls: Dispatcher[int]) -> list[str]:
     """Each pair's outcome for side A."""
     questions = [
         Question(_PROMPT.format(instruction=pair.instruction, first=first, second=second), (_MARKS_ALONE,))
         for pair in pairs
         for first, second in ((pair.a, pair.b), (pair.b, pair.a))
     ]
+    calls.announce(questions, len(questions))
     replies = dict(tqdm(calls.answer_all(questions), "Judging", len(questions), unit=" calls"))
     return [_outcome(replies[2 * place], replies[2 * place + 1]) for place in range(len(pairs))]
 
 
-def summary(pairs: Sequence[Answers], outcomes: Sequence[str]) -> list[tuple[str, object]]:
+def summary(pairs: Sequence[Matchup], outcomes: Sequence[str]) -> list[tuple[str, object]]:
     counts = Counter(outcomes)
     wins, ties, losses = counts["win"], counts["tie"], counts["loss"]
     lines: list[tuple[str, object]] = [("wins", wins), ("ties", ties), ("losses", losses)]
@@ -106,7 +109,7 @@ def _exchanges(path: Path) -> list[tuple[str, str]]:
 
 
 def _outcome(a_first: Reply, b_first: Reply) -> str:
-    if {a_first.status, b_first.status} & {FAILED, OVER_BUDGET}:
+    if a_first.status.is_transient or b_first.status.is_transient:
         return UNANSWERED
     leads = _first_leads(a_first), _first_leads(b_first)
     if leads[0] is None or leads[1] is None:
@@ -116,7 +119,7 @@ def _outcome(a_first: Reply, b_first: Reply) -> str:
 
 def _first_leads(reply: Reply) -> int | None:
     """1, 0 or -1. The last marks count, since a judge may quote an answer that marks itself."""
-    found = _MARKS.findall(without_reasoning(reply.text)) if reply.status == ANSWERED else []
+    found = _MARKS.findall(without_reasoning(reply.text)) if reply.status == Verdict.ANSWERED else []
     if not found:
         return None
     first, second = map(float, found[-1])

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from threading import Event, Lock, Thread
-from typing import Any
 
-from srt.reflection.protocol import Reply, Request, Rewrite, TeacherFunction, Verdict
+from srt.reflection.keys import describe_error
+from srt.reflection.protocol import Reply, Request, Rewrite, TeacherFunction, Unavailable, Verdict
 
 
 class FunctionBackend:
@@ -23,16 +23,18 @@ class FunctionBackend:
         self.identity = getattr(function, "cache_key", None) or run
         self._lock = Lock()
 
-    def cache_key(self, question: Request) -> list:
-        return ["function", self.identity, question.phase, question.messages, question.row]
+    def cache_keys(self, question: Request) -> list[list[object]]:
+        return [["function", self.identity, question.phase, question.messages, question.row]]
+
+    def token_estimate(self, question: Request) -> tuple[int, int]:
+        return 0, 0
 
     def answer(self, questions: Sequence[Request], stop: Event) -> list[Reply]:
         (request,) = questions
-        result: Any = self.function(request)
-        if inspect.isawaitable(result):
-            with self._lock:
-                loop = self._loop
-            result = asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
+        try:
+            result = self._call(request)
+        except ConnectionError as error:
+            raise Unavailable(describe_error(error), may_be_the_question=True) from None
         if result is None:
             return [Reply(status=Verdict.DECLINED)]
         if not (
@@ -43,7 +45,16 @@ class FunctionBackend:
             raise TypeError(
                 f"A teacher must return Rewrite(response=...) with text, or None, not {type(result).__name__}"
             )
-        return [Reply(json.dumps(asdict(result)))]
+        fields = asdict(result) | {"corrects": bool(result.corrects)}  # a comparison may have made it numpy's bool
+        return [Reply(json.dumps(fields), Verdict.ANSWERED if result.response.strip() else Verdict.EMPTY)]
+
+    def _call(self, request: Request) -> object:
+        result = self.function(request)
+        if not inspect.isawaitable(result):
+            return result
+        with self._lock:
+            loop = self._loop
+        return asyncio.run_coroutine_threadsafe(_awaited(result), loop).result()
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -53,5 +64,5 @@ class FunctionBackend:
         return loop
 
 
-async def _awaited(result: Awaitable) -> Any:
+async def _awaited(result: Awaitable[object]) -> object:
     return await result

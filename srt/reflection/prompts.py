@@ -1,10 +1,22 @@
-"""Asking a chat model to reflect on a row, and reading its reply."""
+"""Asking a chat model to reflect on a row."""
 
-import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from srt.data.forms import as_text, last_exchange
-from srt.reflection.protocol import Part, Question, Request, Rewrite
+from srt.reflection.protocol import Part, Phase, Question, Request
+from srt.reflection.replies import GRADES, first_section, read_rewrite
+
+__all__ = ["Prompts", "first_section", "read_rewrite"]
+
+
+class _Wording(NamedTuple):
+    """The templates for one task. Stored replies are found by `for_tags`: to reword it, keep the old as `former`."""
+
+    for_tags: str
+    for_json: str | None = None
+    former: str | None = None
+
 
 _ROW = """\
 You are improving an example that will be used to teach an assistant.
@@ -25,41 +37,66 @@ Write in the language of the instruction. Keep any format that the answer needs,
 If the request ought to be declined, a refusal is the right answer and must stay a refusal.
 
 """
-_INSTRUCTION_TASK = """\
+_HARDEN_TASK = """\
 First, in a few sentences, judge the instruction: how complex its topic is, how much detail, knowledge and reasoning \
 it calls for, and whether it is ambiguous. Judge the answer too: is it helpful, relevant, accurate and detailed?
 Then write a harder instruction on the same subject, which can be understood without the old one, and answer it \
-thoroughly. Start the instruction with the tag [New Instruction] and its answer with the tag [New Answer], and close \
-each with the tag [End].
+thoroughly. """
+_GRADE_TASK = """\
+First, in a few sentences, check the answer: its facts, its reasoning, and whether it does what was asked. It may be \
+empty, or have nothing to do with the instruction.
+Then give your verdict in one word: wrong, if it has an error or doesn't answer the instruction; weak, if it is right \
+but should be more helpful or detailed; or good.
 """
-_RESPONSE_TASK = """\
+_IMPROVE_TASK = "Last, whatever your verdict, write a better and complete answer to the instruction.\n"
+_REVIEW_TASK = "If it is good, stop there. If not, write a better and complete answer to the instruction.\n"
+_FORMER_TASK = """\
 First, in a few sentences, say where the answer falls short: is it helpful, relevant, accurate and detailed? It may \
 have nothing to do with the instruction.
 Then write a better and complete answer to the instruction. Start it with the tag [Better Answer], and close it with \
 the tag [End].
 """
+_INSTRUCTION_TAGS = """\
+Start the instruction with the tag [New Instruction] and its answer with the tag [New Answer], and close each with the \
+tag [End].
+"""
+_RESPONSE_TAGS = """\
+Put the tag [Verdict] before your verdict. Start your answer with the tag [Better Answer], and close it with the tag \
+[End].
+"""
+_INSTRUCTION_FIELDS = """\
+Reply in JSON, with the fields critique, user_question (the harder instruction) and assistant_reply (its answer).
+"""
+_RESPONSE_FIELDS = """\
+Reply in JSON, with the fields critique, verdict, user_question (the instruction, in brief) and assistant_reply (your \
+own answer to the whole instruction).
+"""
+
+
+def _wording(task: str, tags: str, fields: str, former_task: str | None = None) -> _Wording:
+    start = _ROW + _RULES
+    return _Wording(start + task + tags, start + task + fields, former_task and start + former_task)
+
+
+_HARDEN = _wording(_HARDEN_TASK, _INSTRUCTION_TAGS, _INSTRUCTION_FIELDS)
+_IMPROVE = _wording(_GRADE_TASK + _IMPROVE_TASK, _RESPONSE_TAGS, _RESPONSE_FIELDS, _FORMER_TASK)
+_REVIEW = _wording(_GRADE_TASK + _REVIEW_TASK, _RESPONSE_TAGS, _RESPONSE_FIELDS, _FORMER_TASK)
+
+# For a local model, which is asked for each part in a turn of its own.
+_GRADE = Part("[Verdict]", "Is the old answer good, weak or wrong?", "In one word, it is", GRADES, field="verdict")
 _AFRESH = "Forget the old answer, and answer this yourself, in plain text: "
 _HARDER = "Reword this task to make it a little harder. Reply with the new task only, and don't carry it out.\n\nTask: "
 _CRITIQUE_LEAD_IN = "In my judgement, the answer"
 _HARDER_LEAD_IN = "Here is the task with one more demand added, and without its answer.\n\nTask:"
 _ANSWER_LEAD_IN = "Here is my own answer.\n\n"
 
-_END = re.compile(r"[*_]*\[[*_ ]*end(?: of [\w ]+)?[*_ ]*\][*_]*", re.IGNORECASE)
-# Teachers imitate the prompt's own tags, and may repeat the row's other side within them.
-_FRAME = re.compile(r"</?(?:better[_ ]|new[_ ])?(?:answer|instruction|end)>", re.IGNORECASE)
-_REPEATED_INSTRUCTION = re.compile(r"<instruction>.*?(?:</instruction>|(?=<answer>)|\Z)", re.DOTALL)
-_ADDED_ANSWER = re.compile(r"<(?:new[_ ])?answer>.*", re.IGNORECASE | re.DOTALL)
-_REASONING = re.compile(r"\A\s*(?:<(think|thinking|reasoning)>.*?(?:</\1>|\Z)|(?:(?!<think>).)*?</think>)", re.DOTALL)
-_INSTRUCTION_TAG = r"(?:new|better|improved|revised) instruction"
-_ANSWER_TAG = r"(?:new|better|improved|revised) (?:answer|response)"
-
 
 @dataclass(frozen=True)
 class Prompts:
     """Templates with the fields {history}, {instruction} and {response}. Replies must use the default tags."""
 
-    instruction: str = _ROW + _RULES + _INSTRUCTION_TASK
-    response: str = _ROW + _RULES + _RESPONSE_TASK
+    instruction: str = _HARDEN.for_tags
+    response: str = _IMPROVE.for_tags
 
     def __post_init__(self) -> None:
         for template in (self.instruction, self.response):
@@ -71,68 +108,31 @@ class Prompts:
                 ) from None
 
     def question(self, request: Request) -> Question:
-        asked, answered = last_exchange(request.messages)
-        turns = [
-            f"{message['role']}: {message['content']}{as_text(message.get('tool_calls'))}"
-            for place, message in enumerate(request.messages[:answered])
-            if place != asked
-        ]
-        history = "<conversation>\n{}\n</conversation>\n\n".format("\n\n".join(turns)) if turns else ""
-        template = getattr(self, request.phase)
-        text = template.format(history=history, instruction=request.instruction, response=request.response)
-        if request.phase == "response":
-            better = Part("[Better Answer]", _AFRESH + request.instruction, _ANSWER_LEAD_IN)
-            return Question(text, (better,), _CRITIQUE_LEAD_IN)
-        harder = Part("[New Instruction]", _HARDER + request.instruction, _HARDER_LEAD_IN)
-        return Question(text, (harder, Part("[New Answer]")), _CRITIQUE_LEAD_IN)
+        fields = {"history": _history(request), "instruction": request.instruction, "response": request.response}
+        wording = self._wording_for(request)
+        text, for_json, former = (template and template.format(**fields) for template in wording)
+        if request.phase == Phase.INSTRUCTION:
+            harder = Part("[New Instruction]", _HARDER + request.instruction, _HARDER_LEAD_IN, field="user_question")
+            parts = [harder, Part("[New Answer]")]
+        else:
+            parts = [_GRADE] if "[Verdict]" in wording.for_tags else []
+            parts.append(Part("[Better Answer]", _AFRESH + request.instruction, _ANSWER_LEAD_IN))
+        return Question(text or "", tuple(parts), _CRITIQUE_LEAD_IN, for_json, former)
+
+    def _wording_for(self, request: Request) -> _Wording:
+        if request.phase == Phase.INSTRUCTION:
+            return _HARDEN if self.instruction == _HARDEN.for_tags else _Wording(self.instruction)
+        if self.response != _IMPROVE.for_tags:
+            return _Wording(self.response)
+        # A suspect row is trained on if it is good. Any other was sent for a rewrite, and is of no use without one.
+        return _REVIEW if request.reason == "suspect" else _IMPROVE
 
 
-def without_reasoning(reply: str) -> str:
-    return _REASONING.sub("", reply, count=1)
-
-
-def first_section(text: str) -> tuple[str, str]:
-    """What a model said before it ran on into another part of the reply, and the rest."""
-    marks = rf"{_FRAME.pattern}|{_END.pattern}|\[?(?:{_INSTRUCTION_TAG}|{_ANSWER_TAG})[\]:]"
-    first, *rest = [each.strip() for each in re.split(marks, text, flags=re.IGNORECASE) if each.strip()] or [""]
-    return first, "".join(rest)
-
-
-def read_rewrite(reply: str, request: Request) -> Rewrite | None:
-    """None if the reply doesn't mark its parts: a critique must never pass for an answer."""
-    reply = without_reasoning(reply).replace("\r\n", "\n")
-    # Tags are looked for in a copy with the row's own text blanked, so that quoting the row opens or ends nothing.
-    visible = reply
-    for quoted in (request.instruction.strip(), request.response.strip()):
-        if re.search(f"{_END.pattern}|{_INSTRUCTION_TAG}|{_ANSWER_TAG}", quoted, re.IGNORECASE):
-            visible = visible.replace(quoted, "\0" * len(quoted))
-
-    def section(start: int, stop: int, other_side: re.Pattern) -> str:
-        ends = [match.start() for match in _END.finditer(visible, start, stop)]
-        text = reply[start : ends[-1] if ends else stop].strip()
-        is_framed = _FRAME.search(request.instruction + request.response)
-        return text if is_framed else _FRAME.sub("", other_side.sub("", text)).strip()
-
-    answers = _openings(_ANSWER_TAG, visible)
-    if not answers or not (response := section(answers[-1].end(), len(reply), _REPEATED_INSTRUCTION)):
-        return None
-    if request.phase == "response":
-        return Rewrite(response)
-    instructions = _openings(_INSTRUCTION_TAG, visible[: answers[-1].start()])
-    if not instructions:
-        return None
-    start = instructions[-1].end()
-    heading = re.search(_heading(_ANSWER_TAG), visible[start : answers[-1].start()])
-    instruction = section(start, start + heading.start() if heading else answers[-1].start(), _ADDED_ANSWER)
-    return Rewrite(response, instruction) if instruction else None
-
-
-def _heading(name: str) -> str:
-    return rf"(?im)^[ \t#*_]*(?:\d[.)])?[ \t*_]*{name}[*_]*(?::[*_]*|[ \t]*$)"
-
-
-def _openings(name: str, text: str) -> list[re.Match]:
-    """Tags that start a line, or else tags anywhere, or else headings."""
-    tag = rf"[*_]*\[[*_ ]*{name}[*_: ]*\][*_]*:?(?:\*\*(?=\s))?"
-    patterns = (rf"(?im)^[ \t#]*(?:\d[.)])?[ \t]*{tag}", rf"(?i){tag}", _heading(name))
-    return next(filter(None, (list(re.finditer(pattern, text)) for pattern in patterns)), [])
+def _history(request: Request) -> str:
+    asked, answered = last_exchange(request.messages)
+    turns = [
+        f"{message['role']}: {message['content']}{as_text(message.get('tool_calls'))}"
+        for place, message in enumerate(request.messages[:answered])
+        if place != asked
+    ]
+    return "<conversation>\n{}\n</conversation>\n\n".format("\n\n".join(turns)) if turns else ""

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from threading import Event
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from srt.data.sample import Message, Row
 
@@ -50,6 +50,11 @@ class Verdict(StrEnum):
     def is_unsent(self) -> bool:
         """Whether the teacher never took the question, which then cost no call and should cost no attempt."""
         return self in (Verdict.OVER_BUDGET, Verdict.UNREACHABLE)
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the same question could fare better next time. Such a reply is not stored."""
+        return self.is_unsent or self in (Verdict.FAILED, Verdict.EMPTY)
 
     @property
     def is_fault(self) -> bool:
@@ -101,22 +106,36 @@ class Part(NamedTuple):
     tag: str
     request: str | None = None
     lead_in: str = ""
+    choices: tuple[str, ...] = ()  # where the part is one word of a few
+    field: str = "assistant_reply"  # its name in a JSON reply
+
+    def tagged(self, text: str) -> str:
+        return f"{self.tag} {text} [End]\n"
 
 
 @dataclass(frozen=True)
 class Question:
     """A prompt for a chat model, and the parts that should follow its critique.
 
-    A local model's turn is started for it with the `lead_in`. Left to itself, a small one copies the prompt.
+    Attributes:
+        text: The prompt, which asks for the parts between tags.
+        parts: What the reply must hold, in order.
+        lead_in: The first words of a local model's critique. Left to itself, a small one copies the prompt.
+        text_for_json: The prompt for a server that can hold its model to a JSON schema, if there is one.
+        former_text: The prompt as an earlier release worded it. A reply that was paid for then still serves.
     """
 
     text: str
     parts: tuple[Part, ...]
     lead_in: str = ""
+    text_for_json: str | None = None
+    former_text: str | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Reply:
+    """What came back. Where the status is `failed` or `unreachable`, the text says why."""
+
     text: str = ""
     status: Verdict = Verdict.ANSWERED
     tokens: int = 0  # in all; some servers don't count the two kinds apart
@@ -124,9 +143,34 @@ class Reply:
     output_tokens: int = 0
     seconds: float = 0.0
     cached: bool = False
+    is_charged: bool = True  # false where the teacher did no work for it
 
 
-class Backend(Protocol):
+@dataclass(eq=False)
+class Unavailable(ConnectionError):
+    """The teacher didn't take a call, so it costs nothing and is tried again.
+
+    Attributes:
+        cause: What happened, in words that are fit for a log.
+        retry_after: The seconds that the teacher asks to be left alone for.
+        is_final: Whether it will last until a person acts, as a spent quota does.
+        may_be_the_question: Whether one question could bring this about while others are answered.
+    """
+
+    cause: str
+    retry_after: float = 0.0
+    is_final: bool = False
+    may_be_the_question: bool = False
+
+    def __str__(self) -> str:
+        return self.cause
+
+
+AnyQuestion = Question | Request  # a function is asked with the request itself
+Asked = TypeVar("Asked", Question, Request, contravariant=True)
+
+
+class Backend(Protocol[Asked]):
     """Something that answers questions. Each of `workers` threads hands it up to `batch_size` at a time."""
 
     description: str
@@ -134,7 +178,11 @@ class Backend(Protocol):
     batch_size: int
     seconds_to_stop: float  # how long `answer` may go on once `stop` is set, if it heeds that at all
 
-    def cache_key(self, question: Any) -> list:
-        """All that the reply depends on, as JSON values."""
+    def cache_keys(self, question: Asked) -> list[list[object]]:
+        """All that the reply depends on, as JSON values; then any other keys under which it may be stored."""
 
-    def answer(self, questions: Sequence[Any], stop: Event) -> list[Reply]: ...
+    def token_estimate(self, question: Asked) -> tuple[int, int]:
+        """About how many tokens a call reads, and the most that it writes. Zeros where that is unknown."""
+
+    def answer(self, questions: Sequence[Asked], stop: Event) -> list[Reply]:
+        """One reply for each question. Raises `Unavailable` if the call isn't taken."""
