@@ -31,7 +31,10 @@ def merge(run: str, output: Path, dtype: str = "auto") -> None:
     output.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".merging-", dir=output.parent) as scratch:
         staged = Path(scratch)
-        model.save_pretrained(staged)
+        try:
+            model.save_pretrained(staged)
+        except NotImplementedError:  # transformers 5.17 tries to write unpacked weights in their packed layout
+            model.save_pretrained(staged, save_original_format=False)
         adapter = adapter_config(run)
         processor = load_processor(str(adapter.base_model_name_or_path) if adapter else run)
         if isinstance(processor, ProcessorMixin):  # servers won't load a multimodal model without it
