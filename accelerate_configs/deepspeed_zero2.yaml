@@ -1,6 +1,5 @@
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
-mixed_precision: bf16
 num_processes: 8  # or pass --num_processes
 deepspeed_config:
   zero_stage: 2

@@ -1,6 +1,5 @@
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
-mixed_precision: bf16
 num_processes: 8  # or pass --num_processes
 fsdp_config:
   fsdp_version: 2

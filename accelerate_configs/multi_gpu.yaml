@@ -1,4 +1,3 @@
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
-mixed_precision: bf16
 num_processes: 8  # or pass --num_processes

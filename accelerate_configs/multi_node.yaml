@@ -2,7 +2,6 @@
 # All machines need the same output_dir, on a shared disk.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
-mixed_precision: bf16
 num_machines: 2
 num_processes: 16  # over all machines
 main_process_port: 29500

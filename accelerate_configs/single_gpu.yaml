@@ -1,4 +1,3 @@
 compute_environment: LOCAL_MACHINE
 distributed_type: "NO"
-mixed_precision: bf16
 num_processes: 1

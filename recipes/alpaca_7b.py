@@ -5,6 +5,7 @@
 The paper's student:  --model_name_or_path meta-llama/Llama-2-7b-hf
 A teacher:            --teacher_model NAME [--teacher_base_url URL]
 No curation:          --baseline --output_dir runs/baseline
+Did curation help?    --compare_baseline
 """
 
 from srt.recipe import run

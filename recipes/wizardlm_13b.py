@@ -11,6 +11,5 @@ if __name__ == "__main__":
         dataset_name="WizardLMTeam/WizardLM_evol_instruct_70k",
         output_dir="runs/wizardlm_13b",
         per_device_train_batch_size=2,
-        gradient_accumulation_steps=64,
         learning_rate=1e-4,
     )

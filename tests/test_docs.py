@@ -28,6 +28,7 @@ def test_commands(student, server, tmp_path, monkeypatch):
     trained(
         write_lines(tmp_path / "data.jsonl", toy_rows(8)), student, peft_config=lora(), output_dir="runs/demo"
     ).save_model()
+    write_lines(tmp_path / "held_out.jsonl", [row | {"task": "toy"} for row in toy_rows(8, seed=1)])
     stand_ins = {"MODEL": student, "TEACHER": "scripted", "URL": server.options["teacher_base_url"]}
     lines = [
         shlex.split(line, comments=True)
@@ -37,7 +38,8 @@ def test_commands(student, server, tmp_path, monkeypatch):
     ]
     for _, *arguments in lines:
         command(*(stand_ins.get(argument, argument) for argument in arguments))
-    assert {line[1] for line in lines} == {"score", "report", "export", "recycle", "perplexity", "generate", "judge"}
+    commands = {"score", "report", "export", "recycle", "perplexity", "generate", "judge", "compare", "merge"}
+    assert {line[1] for line in lines} == commands
 
 
 def test_every_option_is_documented():

@@ -1,5 +1,6 @@
 """The recipes and examples, and TRL's own script."""
 
+import json
 import os
 import runpy
 import sys
@@ -10,7 +11,9 @@ import torch
 import trl
 import wandb_files
 from accelerate.commands.config.config_args import load_config_from_file
-from helpers import ROOT, completions, read_lines, run_python, toy_rows, write_lines
+from families import save_family
+from helpers import ROOT, chats, command, completions, read_lines, run_python, toy_rows, write_lines
+from safetensors.torch import load_file
 
 from srt import SRTTrainer
 from srt.models import load_model
@@ -21,7 +24,6 @@ SMALL = ["--max_steps", 2, "--per_device_train_batch_size", 2, "--gradient_accum
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     return write_lines(tmp_path / "rows.jsonl", toy_rows(16))
 
 
@@ -50,8 +52,70 @@ def test_each_recipe_and_its_baseline(student, data, recipe, baseline):
     run_script(
         ROOT / f"recipes/{recipe}.py", "--config", "small.yaml", "--dataset_name", data, "--baseline", baseline, *SMALL
     )
-    assert Path("out/adapter_model.safetensors").exists() and Path("out/curation").exists() != baseline
+    assert Path("out/adapter_model.safetensors").exists()
     assert "### Response" in Path("out/chat_template.jinja").read_text()
+
+
+def run_recipe(student, data, *flags):
+    given = ["--model_name_or_path", student, "--dataset_name", data, "--output_dir", "out", "--report_to", "none"]
+    run_script(ROOT / "recipes/alpaca_7b.py", *given, *SMALL, *flags)
+
+
+def evaluation_losses(run):
+    history = json.loads(Path(run, "trainer_state.json").read_text())["log_history"]
+    return [line["eval_loss"] for line in history if "eval_loss" in line]
+
+
+def test_part_of_a_file_is_held_out(student, data, capsys):
+    run_recipe(student, data, "--eval_size", 0.25)
+    held_out = read_lines("out/curation/held_out.jsonl")
+    assert len(held_out) == 4 and evaluation_losses("out")
+    assert not any(each["row"] in held_out for each in read_lines("out/curation/rows.jsonl"))
+    command("compare", "out", student, "--data", "out/curation/held_out.jsonl", "--max_new_tokens", 4)
+    assert "aren't held out" not in capsys.readouterr().err
+
+
+def test_an_evaluation_file_in_fp16(student, data, tmp_path):
+    run_recipe(student, data, "--eval_file", write_lines(tmp_path / "other.jsonl", toy_rows(3, 1)), "--fp16", True)
+    assert evaluation_losses("out")
+    assert {each.dtype for each in load_file("out/adapter_model.safetensors").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--eval_strategy steps", "--eval_size 0.05"),
+        ("--eval_size 16", "a count below 16"),
+        ("--eval_size 2 --eval_file other.jsonl", "not both"),
+        ("--compare_baseline --baseline", "Drop --baseline"),
+    ],
+)
+def test_mistakes_get_a_message(student, data, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        run_recipe(student, data, *flags.split())
+
+
+def test_a_baseline_is_resumed_only_for_its_own_run(student, data):
+    def baseline_run(*flags):
+        run_recipe(student, data, "--compare_baseline", "--save_steps", 1, *flags)
+        return json.loads(Path("out/curation/comparison.json").read_text())["b"]["run"]
+
+    first = baseline_run()
+    assert baseline_run("--resume_from_checkpoint", True) == first != baseline_run("--learning_rate", 1e-3)
+
+
+def test_two_processes_compare_gemma_with_its_baseline(data, tmp_path):
+    """Gemma 3 has a vision tower, which text leaves without gradients."""
+    chats(toy_rows(32)).to_json("chats.jsonl")
+    flags = ["--model_name_or_path", save_family("gemma3", tmp_path / "gemma"), "--dataset_name", "chats.jsonl"]
+    flags += ["--output_dir", "out", "--load_in_4bit", False, "--compare_baseline", *SMALL]
+    result = run_python(ROOT / "recipes/alpaca_7b.py", *flags, processes=2)
+    comparison = json.loads(Path("out/curation/comparison.json").read_text())
+    assert comparison["format_version"] == 1 and result.stdout.count(comparison["verdict"]) == 1
+    curated, baseline = (comparison[side]["spending"] for side in "ab")
+    assert curated["steps"] == baseline["steps"] == 2
+    (logged,) = Path("out/wandb").glob("offline-*")
+    assert {"eval/loss", "comparison/loss_low"} <= {name for line in wandb_files.history(logged) for name in line}
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is a GPU")
