@@ -1,7 +1,7 @@
 """`--compare_baseline`: the same run without curation, and how the two compare."""
 
-import copy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from accelerate.utils import parse_flag_from_env
@@ -37,9 +37,9 @@ class Baseline:
     def __init__(self, curated: SRTConfig, steps: int) -> None:
         self.curated, self.logs = curated, RunFolder.of(curated.output_dir)
         self.folder = Path(curated.output_dir, "baseline")
-        self.args = copy.copy(curated)
-        vars(self.args).update(uncurated(), max_steps=steps, output_dir=str(self.folder))
-        vars(self.args).update(report_to=[], push_to_hub=False, resume_from_checkpoint=None)
+        self.args = replace(
+            curated, **uncurated(), max_steps=steps, output_dir=str(self.folder), report_to=[], push_to_hub=False
+        )
 
     def begin(self) -> bool:
         """Whether to resume: only a baseline that was begun for this very run can be."""

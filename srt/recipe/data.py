@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from datasets import Dataset, IterableDataset
 from transformers import IntervalStrategy
@@ -14,7 +15,7 @@ from srt.evaluation.held_out import hold_out
 from srt.recipe.settings import RecipeArguments
 from srt.reporting.folder import RunFolder
 
-Rows = Dataset | IterableDataset
+Rows: TypeAlias = Dataset | IterableDataset
 
 # What `--compare_baseline` holds out when it is given nothing to evaluate on.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 500
