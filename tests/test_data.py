@@ -29,7 +29,7 @@ from srt.options import ColumnOptions
 CALL = {
     "role": "assistant",
     "content": None,
-    "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": "{}"}}],
+    "tool_calls": [{"type": "function", "function": {"name": "look", "arguments": {"at": "fox"}}}],
 }
 
 
@@ -173,7 +173,7 @@ def test_files_as_people_save_them(tmp_path, name, text):
 @pytest.mark.parametrize(
     "name, content, message",
     [
-        ("a.csv", b"My data\nq,a\nx,y\n", "title"),
+        ("a.csv", b"My data\nask,say\nx,y\n", "title"),
         ("a.csv", "q,a\né,y\n".encode("cp1252"), "UTF-8"),
         ("a.json", b'[{"q": "x", "a": ', "not valid JSON"),
         ("a.jsonl", b"", "no rows"),
@@ -198,13 +198,19 @@ def test_bad_rows_neither_stop_a_run_nor_vanish(tmp_path, capsys):
     assert "cuts 9.1% of 11 rows" in said and "line 3" in said
 
 
+OTHER_SHAPES = ("coachlm_revisions", "tasks_12")  # the benchmarks make rows from these
+
+
 @needs_data
 @pytest.mark.parametrize(
-    "path", sorted(path for path in DATA.glob("*") if path.suffix not in (".md", ".txt")), ids=lambda path: path.name
+    "path",
+    sorted(path for path in DATA.glob("*") if path.suffix not in (".md", ".txt") and path.stem not in OTHER_SHAPES),
+    ids=lambda path: path.name,
 )
 def test_public_data_sets_train_and_score(path):
     data, model = whole_dataset(path), tiny(max_position_embeddings=4096)
     data = data.select(range(min(len(data), 10)))
     assert list(srt.score(model, data, tokenizer(chat_template=CHATML), max_length=2048)["status"]).count("ok") >= 7
+    data = data.remove_columns({"label"} & set(data.column_names))
     trainer = trained(data, model, max_length=2048, max_steps=1)
     assert any(decision["decision"] == "kept" for decision in log(trainer))

@@ -3,20 +3,26 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from srt.cli.flags import add_flag
+from srt.cli.flags import add_flag, add_output
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=Path, help="A run's output_dir.")
-    add_flag(parser, "output", "The file to write. By default, in RUN/curation and in the input's format.", type=Path)
-    add_flag(parser, "rejected", "Write the rejected rows and their reasons instead.", action="store_true")
+    add_output(parser, "The file to write. By default, in RUN/curation and in the input's format.")
+    instead = parser.add_mutually_exclusive_group()
+    for name, help in (
+        ("sound", "Write every row that wasn't found faulty, even if it was outranked or never drawn."),
+        ("rejected", "Write the rejected rows and their reasons."),
+    ):
+        instead.add_argument(f"--{name}", help=help, dest="selection", action="store_const", const=name)
     add_flag(parser, "column_prefix", "Put this before each added column's name.", default="curation_")
 
 
 def run(flags: Namespace) -> None:
     from srt.console import say
-    from srt.reporting.export import export
+    from srt.reporting.export import Selection, export
 
-    path, count = export(flags.run, flags.output, flags.rejected, flags.column_prefix)
-    say(f"Wrote {count:,} rows.")
+    selection = Selection(flags.selection or Selection.CURATED)
+    path, account = export(flags.run, flags.output, selection, flags.column_prefix, flags.overwrite)
+    say(account)
     print(path)

@@ -2,18 +2,24 @@
 
 from argparse import ArgumentParser
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from srt.options import ColumnOptions
 
 
 def add_data_and_model(parser: ArgumentParser, **model_settings: Any) -> None:
-    parser.add_argument("data", help="A JSON, JSON Lines, CSV, TSV or Parquet file, a saved data set or a Hub id.")
+    parser.add_argument("data", help="A JSON, JSON Lines, CSV, TSV or Parquet file, a folder, a glob or a Hub id.")
     add_flag(parser, "model", "A model or LoRA adapter: a folder or a Hub id.", required=True, **model_settings)
     dtypes = ("auto", "float32", "bfloat16", "float16")
     add_flag(parser, "dtype", "By default, the one that the model was saved in.", default="auto", choices=dtypes)
     add_flag(parser, "split", "Of a data set that has several (default: %(default)s).", default="train")
     add_options(parser, ColumnOptions)
+
+
+def add_output(parser: ArgumentParser, help: str, required: bool = False) -> None:
+    add_flag(parser, "output", help, type=Path, required=required)
+    add_flag(parser, "overwrite", "Replace the output even if this command didn't write it.", action="store_true")
 
 
 def add_max_length(parser: ArgumentParser) -> None:

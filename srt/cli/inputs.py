@@ -10,6 +10,8 @@ from srt.options import ColumnOptions, TeacherOptions
 if TYPE_CHECKING:
     from datasets import Dataset
 
+    from srt.data.outputs import Output
+
 RUN_AGAIN = "Run the same command again, with a higher --teacher_max_calls if that ran out. No reply is paid for twice."
 
 
@@ -18,9 +20,24 @@ def read_columns(flags: Namespace) -> ColumnOptions:
 
 
 def read_data(flags: Namespace) -> "Dataset":
+    from srt.console import say
+    from srt.data.columns import describe_data
     from srt.data.files import whole_dataset
+    from srt.data.tables import preview
 
-    return whole_dataset(flags.data, read_columns(flags), flags.split)
+    data = whole_dataset(flags.data, read_columns(flags), flags.split)
+    if reading := describe_data(preview(data), read_columns(flags), reads_answers=flags.command != "generate"):
+        say(reading)
+    return data
+
+
+def claim_output(flags: Namespace, *inputs: str | Path) -> "Output":
+    """The place for a command's rows. It is refused now if writing there would destroy anything."""
+    from srt.data.files import check_output
+    from srt.data.outputs import Output
+
+    check_output(flags.output, *inputs)
+    return Output(flags.output, (flags.command, *(str(Path(each).resolve()) for each in inputs)), flags.overwrite)
 
 
 def read_teacher(flags: Namespace) -> TeacherOptions:

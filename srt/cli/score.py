@@ -1,16 +1,16 @@
-"""Add exact IFD and r-IFD to every row of a data set."""
+"""Add exact IFD and r-IFD to every row of a data set. Run it again to resume."""
 
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
 
-from srt.cli.flags import add_data_and_model, add_flag, add_max_length, positive
-from srt.cli.inputs import listed, read_columns, read_data
+from srt.cli.flags import add_data_and_model, add_flag, add_max_length, add_output, positive
+from srt.cli.inputs import beside, claim_output, listed, read_columns, read_data
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_data_and_model(parser)
-    add_flag(parser, "output", "The file to write. Its suffix sets the format.", type=Path, required=True)
+    add_output(parser, "The file to write. Its suffix sets the format.", required=True)
     add_flag(parser, "ifd_only", "Skip r-IFD, which is faster.", action="store_true")
     add_flag(parser, "column_prefix", "Put this before each score column's name.", default="")
     add_flag(parser, "scoring_token_budget", "Tokens in one pass. By default, set by the device.", type=positive)
@@ -19,13 +19,30 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> None:
     from srt.console import say
-    from srt.data.files import check_output, write_rows
+    from srt.data.sample import OK
 
-    check_output(flags.output, flags.data)
-    data = read_data(flags)
-    from srt.scoring.dataset import score
+    output = claim_output(flags, flags.data)
+    data, columns = read_data(flags), read_columns(flags)
+    from srt.scoring.dataset import check_prefix, load_scorer, scored
+    from srt.scoring.progress import Progress
 
-    names = ("dtype", "max_length", "ifd_only", "column_prefix", "scoring_token_budget")
-    scored = score(flags.model, data, **{name: getattr(flags, name) for name in names}, **vars(read_columns(flags)))
-    write_rows(list(scored), flags.output)
-    say(f"Wrote {flags.output}: {listed(Counter(scored[flags.column_prefix + 'status']))}.")
+    check_prefix(data, flags.column_prefix)
+    scorer = load_scorer(flags.model, data, columns, None, flags.dtype, flags.max_length, flags.scoring_token_budget)
+    settings = [_model_version(flags.model), flags.dtype, flags.max_length, flags.ifd_only, vars(columns)]
+    progress = Progress(beside(flags.output, "progress"), settings)
+    if progress.path.exists():
+        say(f"Going on from {progress.path}. Rows that it holds for this model and these settings aren't scored again.")
+    result = scored(data, scorer, flags.ifd_only, flags.column_prefix, progress)
+    statuses = Counter(result[flags.column_prefix + "status"][:])
+    if statuses[OK]:
+        output.write(list(result))
+    progress.path.unlink()
+    if not statuses[OK]:
+        raise ValueError(f"No row could be scored: {listed(statuses)}.")
+    say(f"Wrote {flags.output}: {listed(statuses)}.")
+
+
+def _model_version(name: str) -> list[object]:
+    """A folder may hold other weights than it did."""
+    files = sorted(path for path in Path(name).glob("*") if path.suffix in (".safetensors", ".bin", ".jinja"))
+    return [(path.resolve(), path.stat().st_mtime_ns) for path in files] or [name]

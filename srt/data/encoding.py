@@ -1,13 +1,33 @@
-"""Rows to samples: the ids and labels that TRL would make, and where the answers lie in them."""
+"""Rows to samples: their ids and labels, and where the answers lie in them."""
 
-from bisect import bisect_left, bisect_right
+import zlib
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from srt.data.forms import Pair
+from srt.data.chat import BoundTemplate, reasoning_of
+from srt.data.forms import Chat, Pair
 from srt.data.rendering import MAX_ROW_CHARACTERS, Renderer, Rendering
-from srt.data.sample import IGNORED, OK, Row, Sample, Span, Tokens, UnusableRow, shared_length
+from srt.data.sample import (
+    IGNORED,
+    OK,
+    Message,
+    Row,
+    Sample,
+    Span,
+    Status,
+    Tokens,
+    UnusableRow,
+    answer_places,
+    shared_length,
+)
+from srt.data.tokens import Alignment, masked, masked_within, token_spans
+
+SPANS_COLUMN = "srt_spans"
+
+# A row with one of these has a text, and keeps its place in a pool: a teacher may yet fill the gap.
+GAPS = (Status.EMPTY_INSTRUCTION, Status.EMPTY_RESPONSE, Status.EMPTY_TURN)
 
 
 @dataclass
@@ -26,13 +46,45 @@ class Encoder:
         self, rows: Sequence[Row], indices: Sequence[int], examples: Sequence[Row] | None = None
     ) -> list[Sample]:
         """One sample for each row. The ids and labels of a row's example, or its own, win over those made here."""
-        samples = self.tokenize(rows, indices)
-        for sample, example in zip(samples, examples or rows, strict=True):
+        examples = examples or rows
+        samples = [Sample(index, _unannotated(row)) for index, row in zip(indices, rows, strict=True)]
+        self._tokenize(
+            [each for each, example in zip(samples, examples, strict=True) if not self._recall(each, example)]
+        )
+        for sample, example in zip(samples, examples, strict=True):
             if example.get("input_ids") is not None:
-                sample.example = example
-                self._adopt(sample, example)
-        self._finish([sample for sample in samples if sample.status == OK])
+                self.adopt(sample, example)
+        self._finish([sample for sample in samples if sample.status == OK or sample.status in GAPS])
         return samples
+
+    def tokenize(self, rows: Sequence[Row], indices: Sequence[int]) -> list[Sample]:
+        """Samples with ids and labels, not yet cut to `max_length` or checked."""
+        samples = [Sample(index, row) for index, row in zip(indices, rows, strict=True)]
+        self._tokenize(samples)
+        return samples
+
+    def text_ids(self, texts: Sequence[str]) -> list[Tokens]:
+        """Tokens of bare text, in which a special token's name is text too."""
+        encoded = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return [tuple(ids) for ids in encoded["input_ids"]]
+
+    def adopt(self, sample: Sample, example: Row) -> None:
+        """Give a tokenized sample the ids and labels that were made for it elsewhere."""
+        sample.example = _unannotated(example)
+        ids, labels = tuple(example["input_ids"]), labels_of(example)
+        if len(ids) > MAX_ROW_CHARACTERS or len(ids) != len(labels):
+            sample.status = Status.TOO_LARGE if len(ids) == len(labels) else Status.MALFORMED
+            ids = labels = ()
+        elif sample.status == Status.EXCLUDED or (sample.ids and not sample.is_trainable and sample.status in GAPS):
+            labels = (IGNORED,) * len(ids)
+        elif ids and ids == sample.ids[: len(ids)]:
+            sample.truncated |= len(ids) < len(sample.ids)
+            labels = masked_within(labels, sample.context_spans)
+        elif ids:
+            labels = self._locate(sample, ids, labels)
+        if labels != labels_of(example):
+            sample.example |= {"labels": list(labels)}
+        sample.ids, sample.labels = ids, labels
 
     def rewritten(self, original: Sample, response: str, instruction: str | None = None) -> Sample:
         """A row's sample with a new last answer, masked as the original is."""
@@ -41,94 +93,129 @@ class Encoder:
     def _rewritten(self, original: Sample, response: str, instruction: str | None) -> Sample:
         row = {key: value for key, value in original.row.items() if key not in ("input_ids", "labels")}
         (ours,) = self.encode([row], [original.index])
-        if ours.status == OK and original.ids == ours.ids[: len(original.ids)]:
-            try:
-                row = self.renderer.rewritten(row, response, instruction)
-            except UnusableRow:
-                return self._spliced(original, response, instruction)
-            (sample,) = self.encode([row], [original.index])
-            if sample.status == OK and original.labels != ours.labels[: len(original.labels)]:
-                sample.labels = _masked_like(original, sample)
-            if "input_ids" in original.row:
-                sample.row = _with_tokens(sample.row, sample)
-            return sample
-        return self._spliced(original, response, instruction)
-
-    def text_ids(self, texts: Sequence[str]) -> list[Tokens]:
-        """Tokens of bare text, in which a special token's name is text too."""
-        encoded = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return [tuple(ids) for ids in encoded["input_ids"]]
+        alignment = Alignment(ours.ids, original.ids)
+        is_redated = self.renderer.prints_date and alignment.spans(ours.response_spans) is not None
+        if not (ours.ids and (original.ids == ours.ids[: len(original.ids)] or is_redated)):
+            return self._spliced(original, response, instruction)
+        try:
+            (sample,) = self.encode([self.renderer.rewritten(row, response, instruction)], [original.index])
+        except UnusableRow:
+            return self._spliced(original, response, instruction)
+        is_masked_otherwise = original.labels != masked(original.ids, alignment.kept(ours.labels))
+        if sample.status == OK and is_masked_otherwise:
+            sample.labels = _masked_like(original, sample)
+        if "input_ids" in original.row:
+            sample.row = _with_tokens(sample.row, sample)
+        return sample
 
     def _spliced(self, original: Sample, response: str, instruction: str | None) -> Sample:
         """Where only ids are known, a new answer takes the place of the old one's."""
-        if instruction is not None or original.truncated:
-            return Sample(original.index, original.row, status="cannot_rewrite")
+        if instruction is not None or original.truncated or original.status != OK:
+            return Sample(original.index, original.row, status=Status.CANNOT_REWRITE)
         (start, stop), (answer,) = original.response_spans[-1], self.text_ids([response])
+        messages = list(original.messages)
+        messages[max(answer_places(messages), default=-1)] = {"role": "assistant", "content": response}
         sample = replace(
             original,
             ids=original.ids[:start] + answer + original.ids[stop:],
             labels=original.labels[:start] + answer + original.labels[stop:],
             response_spans=(*original.response_spans[:-1], (start, start + len(answer))),
-            messages=[*original.messages[:-1], {"role": "assistant", "content": response}],
+            messages=messages,
         )
         sample.row = _with_tokens(original.row, sample)
         self._finish([sample])
         return sample
 
-    def tokenize(self, rows: Sequence[Row], indices: Sequence[int]) -> list[Sample]:
-        """Samples with ids and labels, not yet cut to `max_length` or checked."""
-        samples = [Sample(index, row) for index, row in zip(indices, rows, strict=True)]
+    def _recall(self, sample: Sample, example: Row) -> bool:
+        """Fill in a sample from the note that `annotation` left in its example, unless the ids have changed since."""
+        note, ids = example.get(SPANS_COLUMN), tuple(example.get("input_ids") or ())
+        if not note or note[0] != _checksum(ids):
+            return False
+        try:
+            sample.messages = self.renderer.messages(sample.row)
+        except UnusableRow:
+            return False
+        spans = tuple(zip(note[3::2], note[4::2], strict=True))
+        sample.ids, sample.truncated = ids, bool(note[1])
+        sample.response_spans, sample.context_spans = spans[: note[2]], spans[note[2] :]
+        return True
+
+    def _tokenize(self, samples: Sequence[Sample]) -> None:
         rendered: list[tuple[Sample, Rendering]] = []
         for sample in samples:
             try:
                 rendered.append((sample, self.renderer.render(sample.row)))
             except UnusableRow as error:
-                sample.status = str(error)
+                sample.status, sample.detail = error.status, error.detail
 
         def wants_special_tokens(item: tuple[Sample, Rendering]) -> bool:
             bos = self.tokenizer.bos_token
-            return not item[1].chat and not (bos and item[1].text.startswith(bos))
+            return not item[1].template and not (bos and item[1].text.startswith(bos))
 
+        masks_prompt = self.completion_only_loss is not False
         for add_special_tokens, items in groupby(rendered, wants_special_tokens):
             group = list(items)
-            masks_prompt = self.completion_only_loss is not False
             prompts = [rendering.prompt for _, rendering in group if masks_prompt and rendering.prompt is not None]
             texts = [rendering.text for _, rendering in group]
             encodings = self.tokenizer(texts + prompts, add_special_tokens=add_special_tokens, verbose=False).encodings
             prompt_encodings = iter(encodings[len(texts) :])
             for (sample, rendering), encoding in zip(group, encodings, strict=False):
-                sample.messages = rendering.messages
-                sample.labels = sample.ids = tuple(encoding.ids)
-                sample.response_spans = _token_spans(encoding.offsets, rendering.spans)
-                if masks_prompt and rendering.prompt is not None:
-                    masked = shared_length(tuple(next(prompt_encodings).ids), sample.ids)
-                    sample.labels = (IGNORED,) * masked + sample.ids[masked:]
-                if self.assistant_only_loss and rendering.chat:
-                    mask = self.tokenizer.apply_chat_template(
-                        **rendering.chat, return_dict=True, return_assistant_tokens_mask=True
-                    )["assistant_masks"]
-                    sample.labels = _mask(sample.labels, mask)
-        return samples
+                sample.status, sample.messages, sample.ids = rendering.fault, rendering.messages, tuple(encoding.ids)
+                offsets = encoding.offsets
+                sample.response_spans = token_spans(offsets, rendering.spans)
+                sample.context_spans = token_spans(offsets, rendering.context)
+                prompt = tuple(next(prompt_encodings).ids) if masks_prompt and rendering.prompt is not None else ()
+                self._label(sample, rendering, shared_length(prompt, sample.ids))
 
-    def _adopt(self, sample: Sample, example: Row) -> None:
-        ids = tuple(example["input_ids"])
-        labels = tuple(example.get("labels") or ids)
-        if example.get("labels") is None:
-            for column in ("completion_mask", "assistant_masks"):
-                labels = _mask(labels, example[column]) if example.get(column) else labels
-        if len(ids) > MAX_ROW_CHARACTERS or len(ids) != len(labels):
-            sample.status, sample.ids, sample.labels = "too_large" if len(ids) == len(labels) else "malformed", (), ()
-            return
-        if sample.status == OK and ids and ids == sample.ids[: len(ids)]:
-            sample.truncated = len(ids) < len(sample.ids)
-        elif ids:
-            self._locate_in_ids(sample, ids, labels)
-        sample.ids, sample.labels = ids, labels
+    def _label(self, sample: Sample, rendering: Rendering, prompt_length: int) -> None:
+        labels = masked_within(sample.ids, [(0, prompt_length)])
+        if self.assistant_only_loss and rendering.template:
+            labels = masked(labels, self._assistant_mask(sample, rendering.template))
+            sample.context_spans = tuple(_with_opening(span, labels, sample) for span in sample.context_spans)
+        is_chat = isinstance(self.renderer.schema.form, Chat)
+        if sample.status == Status.EMPTY_TURN or (is_chat and sample.status == Status.EMPTY_RESPONSE):
+            labels = (IGNORED,) * len(labels)
+        sample.labels = masked_within(labels, sample.context_spans)
 
-    def _locate_in_ids(self, sample: Sample, ids: Tokens, labels: Tokens) -> None:
-        """Ids that were made elsewhere: the labels show the answers, or else the row's own answer does."""
+    def _assistant_mask(self, sample: Sample, template: BoundTemplate) -> list[int]:
+        """The template's own mask, but over reasoning too: some templates count a thought as part of the prompt."""
+        mask = template.assistant_mask(sample.messages)
+        for place, (start, stop) in zip(answer_places(sample.messages), sample.response_spans, strict=False):
+            if thought := reasoning_of(sample.messages[place]):
+                left_out = [sample.ids[position] for position in range(start, stop) if not mask[position]]
+                if thought in self.tokenizer.decode(left_out, clean_up_tokenization_spaces=False):
+                    mask[start:stop] = [1] * (stop - start)
+        return mask
+
+    def _locate(self, sample: Sample, ids: Tokens, labels: Tokens) -> Tokens:
+        """Find the answers in ids that differ from ours. Returns the labels, without any turn that is only context."""
+        if sample.ids and self.renderer.schema.form:
+            alignment = Alignment(sample.ids, ids)
+            spans = alignment.spans(sample.response_spans)
+            is_rendered_alike = isinstance(self.renderer.schema.form, Chat) or IGNORED not in labels[1:]
+            if spans and is_rendered_alike and spans[0][0] < len(ids):
+                sample.response_spans, sample.truncated = spans, alignment.is_cut
+                sample.context_spans = alignment.spans(sample.context_spans) or ()
+                return masked_within(labels, sample.context_spans)
+        spans, messages = self._read_labels(ids, labels)
+        if spans and spans[0][0] > 1:
+            if type(self.renderer.schema.form) is not Pair or len(answer_places(sample.messages)) != len(spans):
+                sample.messages = messages
+            sample.status, sample.response_spans = OK, spans
+            return labels
+        answer = sample.response_ids[1:]  # its first token may have merged with another template
+        found = (place for place in range(len(ids) - len(answer), 1, -1) if ids[place : place + len(answer)] == answer)
+        if answer and (place := next(found, None)):
+            sample.response_spans = ((place - 1, place + len(answer)),)
+        else:
+            sample.status = Status.RESPONSE_NOT_FOUND if IGNORED not in labels[1:] else Status.EMPTY_RESPONSE
+        return labels
+
+    def _read_labels(self, ids: Tokens, labels: Tokens) -> tuple[tuple[Span, ...], list[Message]]:
+        """The answers and the conversation, taking each labelled run for an answer."""
         special = set(self.tokenizer.convert_tokens_to_ids(list(self.renderer.special_tokens)))
-        spans, messages, position = [], [], 0
+        spans, position = [], 0
+        messages: list[Message] = []
         for labelled, run in groupby(labels, lambda label: label != IGNORED):
             start, position = position, position + len(list(run))
             stop = next((place for place in range(start + 1, position) if labelled and ids[place] in special), position)
@@ -136,20 +223,7 @@ class Encoder:
             messages.append({"role": "assistant" if labelled else "user", "content": text})
             if labelled and text.strip():
                 spans.append((start, stop))
-        if spans and spans[0][0] > 1:
-            while messages[-1]["role"] == "user":
-                messages.pop()
-            sample.status, sample.response_spans = OK, tuple(spans)
-            sample.messages = (
-                sample.messages if type(self.renderer.schema.form) is Pair and sample.messages else messages
-            )
-            return
-        answer = sample.response_ids[1:]  # its first token may have merged with another template
-        found = (place for place in range(len(ids) - len(answer), 1, -1) if ids[place : place + len(answer)] == answer)
-        if answer and (place := next(found, None)):
-            sample.response_spans = ((place - 1, place + len(answer)),)
-        else:
-            sample.status = "response_not_found" if IGNORED not in labels[1:] else "empty_response"
+        return tuple(spans), messages[:-1] if messages[-1]["role"] == "user" else messages
 
     def _finish(self, samples: Sequence[Sample]) -> None:
         """Apply `max_length`, and give a row that has nothing to score its cause."""
@@ -164,10 +238,45 @@ class Encoder:
             sample.instruction_ids = asked[: self.max_length]
             answer = self.tokenizer.decode(sample.response_ids, clean_up_tokenization_spaces=False)
             sample.response_bytes = len(answer.encode())
-            if not asked:
-                sample.status = "empty_instruction"
-            elif not answer.strip():
-                sample.status = "response_truncated" if answered and sample.truncated else "empty_response"
+            if sample.status == OK and not asked:
+                sample.status = Status.EMPTY_INSTRUCTION
+            elif sample.status == OK and not answer.strip():
+                sample.status = Status.RESPONSE_TRUNCATED if answered and sample.truncated else Status.EMPTY_RESPONSE
+
+
+def annotation(sample: Sample, length: int | None) -> list[int]:
+    """A note for a prepared row's `SPANS_COLUMN`, which spares rendering and tokenizing the row when it is drawn."""
+    if sample.status != OK:
+        return []
+    ids, spans = sample.ids[:length], sample.response_spans + sample.context_spans
+    is_cut = sample.truncated or len(ids) < len(sample.ids)
+    return [_checksum(ids), int(is_cut), len(sample.response_spans), *(end for span in spans for end in span)]
+
+
+def labels_of(example: Row) -> Tokens:
+    if example.get("labels") is not None:
+        return tuple(example["labels"] or example["input_ids"])
+    labels = tuple(example["input_ids"])
+    for column in ("completion_mask", "assistant_masks"):
+        labels = masked(labels, example[column]) if example.get(column) else labels
+    return labels
+
+
+def _checksum(ids: Tokens) -> int:
+    return zlib.crc32(array("q", ids))
+
+
+def _unannotated(row: Row) -> Row:
+    return {key: value for key, value in row.items() if key != SPANS_COLUMN}
+
+
+def _with_opening(span: Span, labels: Tokens, sample: Sample) -> Span:
+    """A turn's span, back to the start of what the template counts as the assistant's, such as an empty thought."""
+    start, stop = span
+    floor = max((end + 1 for _, end in sample.response_spans if end <= start), default=0)
+    while start > floor and labels[start - 1] != IGNORED:
+        start -= 1
+    return start, stop
 
 
 def _with_tokens(row: Row, sample: Sample) -> Row:
@@ -178,31 +287,10 @@ def _with_tokens(row: Row, sample: Sample) -> Row:
     return row | tokens | {column: mask for column, mask in masks.items() if column in row}
 
 
-def _mask(labels: Tokens, keep: Sequence[int]) -> Tokens:
-    return tuple(label if kept else IGNORED for label, kept in zip(labels, keep, strict=False))
-
-
 def _masked_like(original: Sample, rewrite: Sample) -> Tokens:
     """Labels for the rewrite of a row that a script has masked in its own way."""
-    start, old_start = rewrite.response_spans[-1][0], original.response_spans[-1][0]
-    if rewrite.ids[:start] == original.ids[:old_start]:
-        return original.labels[:old_start] + rewrite.ids[start:]
     if IGNORED not in original.labels:
         return rewrite.ids
-    shared = min(shared_length(original.ids, rewrite.ids), start)
-    return original.labels[:shared] + (IGNORED,) * (start - shared) + rewrite.ids[start:]
-
-
-def _token_spans(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[Span, ...]:
-    """The tokens that overlap each span of characters. A token merged across a boundary belongs to the answer."""
-    while offsets and offsets[-1] == (0, 0):  # tokens that the tokenizer appends
-        offsets = offsets[:-1]
-    found = (
-        (
-            bisect_right(offsets, start, key=lambda offset: offset[1]),
-            bisect_left(offsets, stop, key=lambda offset: offset[0]),
-        )
-        for start, stop in spans
-        if start < stop
-    )
-    return tuple((start, stop) for start, stop in found if start < stop)
+    start = rewrite.response_spans[-1][0]
+    kept = Alignment(original.ids, rewrite.ids[:start]).kept(original.labels)
+    return masked_within(masked(rewrite.ids, kept) + rewrite.ids[start:], rewrite.context_spans)

@@ -1,59 +1,39 @@
 """Reading and writing data sets, so that text stays the text it is."""
 
 import csv
-import io
-import json
+import gzip
 import os
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, load_dataset, load_from_disk
-from datasets.table import InMemoryTable
 
-from srt.console import say
-from srt.data.forms import INPUT_NAMES, INSTRUCTION_NAMES, RESPONSE_NAMES, as_text, columns_of
+from srt.data.forms import CHAT_NAMES, INPUT_NAMES, INSTRUCTION_NAMES, RESPONSE_NAMES, SYSTEM_NAMES, columns_of
+from srt.data.parsing import json_rows, table_rows
 from srt.data.sample import Row
+from srt.data.sources import SUFFIXES, data_files, files_of_split, format_of, has_configs
+from srt.data.tables import Rows, dataset_from, dataset_of, padded_columns, plain, preview, rows_at  # noqa: F401
+from srt.data.values import as_json, as_text, without_nulls
 from srt.options import ColumnOptions
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-_PREVIEW_ROWS = 64
+_TEXT_NAMES = (*INSTRUCTION_NAMES, *INPUT_NAMES, *RESPONSE_NAMES, *SYSTEM_NAMES, *CHAT_NAMES, "text")
 
 
-class _Decimal(float):
-    """A JSON number that remembers how it was written: an answer of 1.50 is not 1.5."""
-
-    written: str
-
-    def __new__(cls, written: str) -> "_Decimal":
-        number = super().__new__(cls, written)
-        number.written = written
-        return number
-
-    def __str__(self) -> str:
-        return self.written
-
-
-def load_data(source: Any, options: ColumnOptions | None = None, split: str = "train", **hub_options: Any) -> Any:
-    """A `Dataset` or `IterableDataset` from either of those, a list of rows, a file, a folder or a Hub id."""
+def load_data(source: object, options: ColumnOptions | None = None, split: str = "train", **hub_options: Any) -> Rows:
+    """A `Dataset` or `IterableDataset` from either of those, a list of rows, a file, a folder, a glob or a Hub id."""
     named = vars(ColumnOptions.read_from(options)).values()
-    text_columns = {name.casefold() for name in (*INSTRUCTION_NAMES, *INPUT_NAMES, *RESPONSE_NAMES, *named) if name}
+    text_columns = {name.casefold() for name in (*_TEXT_NAMES, *named) if name}
     if isinstance(source, list):
         source = dataset_of(source, text_columns)
     elif isinstance(source, str | os.PathLike):
-        path = Path(source)
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            source = load_from_disk(str(path))
-        elif path.is_file() or path.suffix.lower() in SUFFIXES:
-            source = _read_file(path, text_columns)
-            source.info.download_checksums = {str(path.resolve()): {}}  # where `datasets` notes its own sources
-        else:
-            source = load_dataset(str(source), **hub_options)
+        source = _read_source(os.fspath(source), text_columns, split, hub_options)
     if isinstance(source, DatasetDict | IterableDatasetDict):
         if split not in source and len(source) > 1:
-            raise ValueError(f"The data has no {split!r} split. Pass one of these: {', '.join(source)}.")
+            raise ValueError(f"The data has no {split!r} split. Pass one of these: {', '.join(map(str, source))}.")
         source = source[split] if split in source else next(iter(source.values()))
     if not isinstance(source, Dataset | IterableDataset):
         raise TypeError(f"The data must be a Dataset, a list of rows, a file or a Hub id, not {type(source).__name__}.")
@@ -62,156 +42,103 @@ def load_data(source: Any, options: ColumnOptions | None = None, split: str = "t
     return source
 
 
-def whole_dataset(source: Any, options: ColumnOptions | None = None, split: str = "train") -> Dataset:
+def whole_dataset(source: object, options: ColumnOptions | None = None, split: str = "train") -> Dataset:
     dataset = load_data(source, options, split)
     return plain(dataset if isinstance(dataset, Dataset) else load_data(list(dataset), options))
 
 
-def source_file(dataset: Any) -> str | None:
-    """The local file that a data set was read from."""
-    return next((name for name in dataset.info.download_checksums or () if Path(name).is_file()), None)
+def source_files(dataset: Rows) -> list[str]:
+    """The local files that a data set is known to be read from."""
+    return [name for name in dataset.info.download_checksums or () if Path(name).is_file()]
 
 
-def preview(dataset: Any) -> list[Row]:
-    return list(
-        plain(dataset).take(min(_PREVIEW_ROWS, len(dataset)) if isinstance(dataset, Dataset) else _PREVIEW_ROWS)
-    )
-
-
-def plain(dataset: Any) -> Any:
-    """The data set as Python values, even if a script has asked it for tensors."""
-    is_transformed = isinstance(dataset, Dataset) and dataset.format["type"] == "custom"
-    return dataset if is_transformed else dataset.with_format(None)
-
-
-def rows_at(dataset: Dataset, positions: Iterable[int]) -> list[Row]:
-    wanted = [int(position) for position in positions]
-    return rows_of(dataset[wanted]) if wanted else []
-
-
-def rows_of(columns: dict[str, list]) -> list[Row]:
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-
-
-def dataset_of(rows: Sequence[Any], text_columns: Iterable[str] = ()) -> Dataset:
-    """A data set that gives back the same values, whatever mix of types the rows hold."""
-    columns: dict[str, list] = {}
-    spellings: dict[str, str] = {}
-    for position, row in enumerate(rows):
-        for key, value in row.items() if isinstance(row, dict) else ():
-            name = spellings.setdefault(key.casefold(), key)
-            name = key if name != key and name in row else name
-            if name not in columns:
-                columns[name] = [None] * len(rows)
-            columns[name][position] = value
-    arrays = {name: _array(values, name.casefold() in text_columns) for name, values in columns.items()}
-    return Dataset(InMemoryTable(pa.table(arrays)))
-
-
-def _array(values: list, is_text: bool) -> pa.Array:
-    nested = any(isinstance(value, list | dict) for value in values)
-    if nested or not is_text:
-        try:
-            array = pa.array(values)
-            if not nested or array.to_pylist() == values:  # Arrow gives every object the keys of all
-                return array
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            pass
-    if nested:
-        return pa.array([json.dumps(value) for value in values], pa.json_())
-    return pa.array(
-        [None if value is None else as_text(value).encode(errors="replace") for value in values], pa.string()
-    )
-
-
-def _read_file(path: Path, text_columns: set[str]) -> Dataset:
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise ValueError(f"{path} is not one of the file types that can be read: {', '.join(SUFFIXES)}.")
-    if suffix == ".parquet":
-        return Dataset(InMemoryTable(pq.read_table(path)))
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 (at byte {error.start}). Save it again as UTF-8.") from None
-    if "\0" in text[:100]:
-        raise ValueError(f"{path} is not UTF-8. Save it again as UTF-8.")
-    return dataset_of(_table_rows(text, path) if suffix in (".csv", ".tsv") else _json_rows(text, path), text_columns)
-
-
-def _json_rows(text: str, path: Path) -> list:
-    try:
-        document = json.loads(text, parse_float=_Decimal)
-    except json.JSONDecodeError as error:
-        lines = enumerate(io.StringIO(text, newline=None), 1)
-        by_line = {number: _json_line(line) for number, line in lines if line.strip()}
-        broken = [number for number, row in by_line.items() if not isinstance(row, dict)]
-        if text.lstrip().startswith("[") or len(broken) * 2 > len(by_line):
-            raise ValueError(f"{path} is not valid JSON or JSON Lines: {error}.") from None
-        if broken:
-            say(f"{path}: {len(broken):,} lines aren't JSON objects (line {broken[0]}, for one), and are unscorable.")
-        return list(by_line.values())
-    if isinstance(document, dict) and len(document) == 1 and document.keys() & {"data", "train"}:
-        (document,) = document.values()
-    return document if isinstance(document, list) else [document]
-
-
-def _json_line(line: str) -> Any:
-    """A broken line stays as an empty row, so that it is reported and later rows keep their numbers."""
-    try:
-        return json.loads(line, parse_float=_Decimal)
-    except json.JSONDecodeError:
-        return None
-
-
-def _table_rows(text: str, path: Path) -> list[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    first_line = text.lstrip().partition("\n")[0]
-    separator = max(",;\t|", key=first_line.count)
-    is_spaced = f"{separator} " in first_line
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    lines = (line for line in reader if any(map(str.strip, line)))
-    try:
-        header = [name.strip() for name in next(lines, [])]
-        if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise ValueError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-        rows = []
-        for line in lines:
-            if any(line[len(header) :]):
-                raise ValueError(
-                    f"{path}, line {reader.line_num}, has {len(line)} values, but the first line names {len(header)} "
-                    "columns. Remove any title above the column names, and quote values that hold the separator."
-                )
-            # Line ends inside a value follow the system that saved the file.
-            rows.append({name: value.replace("\r\n", "\n") for name, value in zip(header, line, strict=False) if name})
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}. Check its quotation marks.") from None
-    return rows
-
-
-def check_output(path: Path, *inputs: Any) -> None:
+def check_output(path: Path, *inputs: str | Path | None) -> None:
     """Fail before the work is done, not after."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"Can't write {path}. End its name in one of: {', '.join(SUFFIXES)}.")
-    if path.resolve() in [Path(each).resolve() for each in inputs if each]:
-        raise ValueError(f"The output would overwrite the input, {path}. Choose another name.")
+    for source in filter(None, inputs):
+        if path.resolve() in [file.resolve() for file in (Path(source), *data_files(source))]:
+            raise ValueError(f"The output would overwrite the input, {path}. Choose another name.")
+        if path.resolve().is_relative_to(Path(source).resolve()):
+            raise ValueError(f"{path} would be read as part of the input, {source}. Write it outside that folder.")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def write_rows(rows: Sequence[Row], path: Path) -> None:
-    """Write the format that the suffix names. The file appears whole or not at all."""
+    """Write the format that the suffix names."""
     check_output(path)
-    suffix, partial = path.suffix.lower(), path.with_name(f"{path.name}.partial")
-    if suffix == ".parquet":
-        pq.write_table(dataset_of(rows).data.table, partial)
-    else:
-        with partial.open("w", encoding="utf-8", newline="") as file:
+    suffix = path.suffix.lower()
+    with replacing(path) as partial:
+        if suffix == ".parquet":
+            pq.write_table(dataset_of(rows).data.table, partial)
+            return
+        # Half of a surrogate pair has no UTF-8, and is written as the escape that JSON reads it from.
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             if suffix == ".json":
-                json.dump(list(rows), file, ensure_ascii=False, indent=1, default=str)
+                file.write("[\n" + ",\n".join(map(as_json, rows)) + "\n]\n")
             elif suffix in (".csv", ".tsv"):
                 columns = columns_of(rows)
                 writer = csv.writer(file, delimiter="," if suffix == ".csv" else "\t")
                 writer.writerows([columns, *([as_text(row.get(column)) for column in columns] for row in rows)])
             else:
-                file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
-    partial.replace(path)
+                file.writelines(as_json(row) + "\n" for row in rows)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A place to write, so that the file appears at `path` whole or not at all."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read_source(source: str, text_columns: Collection[str], split: str, hub_options: dict[str, Any]) -> object:
+    path = Path(source)
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return load_from_disk(source)
+    files = data_files(source)
+    if path.is_dir() and (has_configs(path) or hub_options.get("name") or not files):
+        return load_dataset(source, **hub_options)
+    if not files:
+        if format_of(path) in SUFFIXES or "*" in source:
+            raise FileNotFoundError(f"There is no file {source}.")
+        return load_dataset(source, **hub_options)
+
+    files = files_of_split(path, files, split) if path.is_dir() else files
+    if len(files) > 1 and _are_parquet_shards(files):  # they may not fit in memory
+        names = [str(file) for file in files]
+        dataset = load_dataset("parquet", data_files=names, split="train", streaming=bool(hub_options.get("streaming")))
+    elif len(files) == 1 and format_of(files[0]) == ".parquet":
+        dataset = dataset_from(pq.read_table(files[0]))
+    else:
+        dataset = dataset_of([row for file in files for row in _file_rows(file, text_columns)], text_columns)
+    dataset.info.download_checksums = {str(file.resolve()): {} for file in files}  # where `datasets` notes sources
+    return dataset
+
+
+def _are_parquet_shards(files: Sequence[Path]) -> bool:
+    is_parquet = all(file.suffix == ".parquet" for file in files)
+    return is_parquet and len({pq.read_schema(file).remove_metadata() for file in files}) == 1
+
+
+def _file_rows(path: Path, text_columns: Collection[str]) -> Iterable[object]:
+    suffix = format_of(path)
+    if suffix not in SUFFIXES:
+        raise ValueError(f"{path} is not one of the file types that can be read: {', '.join(SUFFIXES)}.")
+    if suffix == ".parquet":
+        dataset = dataset_from(pq.read_table(path))
+        padded = padded_columns(dataset)
+        return (row | {column: without_nulls(row[column]) for column in padded} for row in dataset)
+    try:
+        content = path.read_bytes()
+        text = (gzip.decompress(content) if path.suffix.lower() == ".gz" else content).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 (at byte {error.start}). Save it again as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is not a whole gzip file: {error}.") from None
+    if "\0" in text[:100]:
+        raise ValueError(f"{path} is not UTF-8. Save it again as UTF-8.")
+    return table_rows(text, path, text_columns) if suffix in (".csv", ".tsv") else json_rows(text, path)

@@ -1,6 +1,6 @@
 """The plain template, for rows that have no chat form and for tokenizers that have no chat template."""
 
-from typing import Any
+from transformers import PreTrainedTokenizerBase
 
 _TURNS = (
     "{% if tools %}{{ '### Tools:\\n' + (tools | tojson) + '\\n\\n' }}{% endif %}"
@@ -9,6 +9,7 @@ _TURNS = (
     "{% if message.role == 'assistant' %}"
     "{{ '### Response:\\n' }}"
     "{% generation %}"
+    "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
     "{{ message.content or '' }}"
     "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
     "{{ eos_token }}"
@@ -21,7 +22,7 @@ _TURNS = (
 )
 
 
-def plain_template(tokenizer: Any) -> str:
+def plain_template(tokenizer: PreTrainedTokenizerBase) -> str:
     """A chat template, which starts with BOS where the tokenizer starts plain text with it."""
     adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     return ("{{ bos_token }}" if adds_bos else "") + _TURNS

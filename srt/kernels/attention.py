@@ -1,6 +1,8 @@
 """Attention over a token tree, plugged into any model through the attention interface of transformers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from transformers import AttentionInterface
 from srt.kernels.tree import FEW_KEYS, TokenTree
 
 IMPLEMENTATION = "srt_tree"
+
+_MOST_KEYS_KEPT = 2048
 
 # cuDNN builds a plan for each new shape, and our shapes never repeat.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -21,18 +25,34 @@ class Layout:
 
     tree: TokenTree
     layers_served: int = 0
-    _biases: dict[tuple, list[torch.Tensor]] = field(default_factory=dict)
+    _biases: dict[tuple, torch.Tensor] = field(default_factory=dict)
 
-    def biases(self, window: int | None, like: torch.Tensor) -> list[torch.Tensor]:
-        key = (window, like.dtype, like.device)
-        if key not in self._biases:
-            self._biases[key] = []
-            depth = self.tree.depth
-            for queries, keys, visible in self.tree.bands:
-                if window is not None:
-                    visible = visible & (depth[queries][..., None] - depth[keys][:, None] < window)
-                self._biases[key].append(torch.where(visible, 0.0, -torch.inf).to(like)[:, None, None])
-        return self._biases[key]
+    def biases(self, window: int | None, like: torch.Tensor) -> Iterator[torch.Tensor]:
+        for number, band in enumerate(self.tree.bands):
+            key = (number, window, like.dtype, like.device)
+            if (bias := self._biases.get(key)) is None:
+                visible = self.tree.visible(band, window).to(like.device)
+                bias = like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0.0)[:, None, None]
+            if not self._is_frugal:
+                self._biases[key] = bias
+            yield bias
+
+    def gathered(self, states: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Each band's keys or values, from those of all tokens."""
+        places = [band.keys for band in self.tree.bands]
+        # One gather and one split for all bands: gathering for each would allocate a whole gradient for each.
+        for group in [[each] for each in places] if self._is_frugal else [places]:
+            wanted = torch.cat([each.flatten() for each in group]).to(states.device)
+            yield from _by_band(states.index_select(0, wanted), group)
+
+    @property
+    def _is_frugal(self) -> bool:
+        """Masks and gathered keys grow with the square of a row's length. Only a backward pass needs all at once."""
+        return not torch.is_grad_enabled() and self._longest > _MOST_KEYS_KEPT
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(band.keys.shape[1] for band in self.tree.bands)
 
 
 def tree_attention(
@@ -56,14 +76,9 @@ def tree_attention(
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)
 
-    # One gather and one split for all bands: slicing each would allocate a whole gradient for each.
-    bands = srt_layout.tree.bands
-    wanted = torch.cat([band.keys.flatten() for band in bands]).to(key.device)
-    queries = _by_band(query[0].transpose(0, 1).unflatten(1, (-1, groups)), [band.queries for band in bands])
-    keys, values = (
-        _by_band(states[0].transpose(0, 1).index_select(0, wanted), [band.keys for band in bands])
-        for states in (key, value)
-    )
+    places = [band.queries for band in srt_layout.tree.bands]
+    queries = _by_band(query[0].transpose(0, 1).unflatten(1, (-1, groups)), places)
+    keys, values = (srt_layout.gathered(states[0].transpose(0, 1)) for states in (key, value))
     # In half precision, a CPU's fused kernel is slower than two products, but over long rows it saves training memory.
     is_fused_faster = value.device.type != "cpu" or value.dtype == torch.float32
     outputs = []

@@ -40,7 +40,7 @@ class Band(NamedTuple):
 
     queries: torch.Tensor  # (blocks, tokens)
     keys: torch.Tensor  # (blocks, keys)
-    visible: torch.Tensor  # (blocks, tokens, keys)
+    key_counts: torch.Tensor  # (blocks,): the keys after these are filler
 
 
 @dataclass
@@ -49,6 +49,8 @@ class TokenTree:
 
     ids: torch.Tensor
     depth: torch.Tensor
+    visited: torch.Tensor  # each token's place in depth-first order
+    subtree_end: torch.Tensor  # in that order
     bands: list[Band]
     sources: torch.Tensor  # with `targets`, each distinct prediction to be made
     targets: torch.Tensor
@@ -81,30 +83,40 @@ class TokenTree:
         bands = _bands(torch.from_numpy(subtree_end[:size]), device)
         order = torch.cat([band.queries.flatten() for band in bands])
         place = order.argsort()
+        for band in bands:  # in place, since a long row's keys are many
+            band.queries.copy_(place[band.queries])
+            band.keys.copy_(place[band.keys])
         return cls(
             ids=torch.from_numpy(ids).to(device)[order],
             depth=torch.from_numpy(depth).to(device)[order],
-            bands=[Band(place[band.queries], place[band.keys], band.visible) for band in bands],
+            visited=order,
+            subtree_end=torch.from_numpy(subtree_end).to(device)[order],
+            bands=bands,
             sources=place[torch.from_numpy(distinct >> 32)],
             targets=torch.from_numpy(distinct & 0xFFFFFFFF).to(device),
             answers=np.split(inverse, np.cumsum([len(each) for each in predictions[:-1]], dtype=np.int64)),
         )
 
+    def visible(self, band: Band, window: int | None = None) -> torch.Tensor:
+        """(blocks, tokens, keys). In depth-first order, token i sees token j when j <= i < subtree_end[j]."""
+        queries, keys = band.queries[..., None], band.keys[:, None]
+        is_real = torch.arange(keys.shape[-1], device=keys.device) < band.key_counts[:, None, None]
+        visible = (self.visited[keys] <= self.visited[queries]) & (
+            self.visited[queries] < self.subtree_end[keys] * is_real
+        )
+        return visible if window is None else visible & (self.depth[queries] - window < self.depth[keys])
+
 
 def _bands(subtree_end: torch.Tensor, device: torch.device) -> list[Band]:
-    """In depth-first order, token i sees token j when j <= i < subtree_end[j]."""
     # A CPU pays for every masked pair, and a GPU for every kernel launch.
     width = 64 if device.type == "cpu" else 1024
     by_shape = defaultdict(list)
     for queries in torch.arange(len(subtree_end)).split(width):
-        keys = (subtree_end[: queries[-1] + 1] > queries[0]).nonzero().squeeze(1)
-        filler = (0, -len(keys) % _ROUND_TO)
-        ends, keys = (torch.nn.functional.pad(each, filler) for each in (subtree_end[keys], keys))
-        apart = int(queries[0]) if len(keys) > FEW_KEYS else None  # a batch of large blocks would only cost memory
-        by_shape[len(queries), len(keys), apart].append((queries, keys, ends))
-
-    bands = []
-    for blocks in by_shape.values():
-        queries, keys, ends = (torch.stack(part).to(device) for part in zip(*blocks, strict=True))
-        bands.append(Band(queries, keys, (keys[:, None] <= queries[..., None]) & (queries[..., None] < ends[:, None])))
-    return bands
+        keys = (subtree_end[: queries[-1] + 1] > queries[0]).nonzero().squeeze(1).int()
+        filled = torch.nn.functional.pad(keys, (0, -len(keys) % _ROUND_TO))
+        apart = int(queries[0]) if len(filled) > FEW_KEYS else None  # a batch of large blocks would only cost memory
+        by_shape[len(queries), len(filled), apart].append((queries, filled, torch.tensor(len(keys))))
+    return [
+        Band(*(torch.stack(part).to(device) for part in zip(*by_shape.pop(shape), strict=True)))
+        for shape in list(by_shape)
+    ]

@@ -1,45 +1,152 @@
 """A run's curated data set, or the rows that it left out."""
 
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from srt.data.files import SUFFIXES, check_output, write_rows
+from srt.data.files import check_output
+from srt.data.outputs import Output
 from srt.data.sample import Row
+from srt.data.snapshot import SNAPSHOT, saved_digest, saved_rows
+from srt.data.sources import SUFFIXES, format_of
 from srt.reporting.folder import LOGS, RunFolder
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NO_FAULTS = ("outranked", "suspect")
+_REJECTION_NOTES = ("reason", "cause", "evidence", "status", "ifd", "rifd")
+_NOTES = ("index", "origin", "rewritten", *_REJECTION_NOTES)
 
 
-def export(run: Path, output: Path | None, rejected: bool, prefix: str) -> tuple[Path, int]:
-    """A row is curated if it was ever kept. Where a rewrite of it was accepted, the latest takes its place."""
+class Selection(StrEnum):
+    """Which rows to write. The value names the file."""
+
+    CURATED = "curated"
+    SOUND = "sound"
+    REJECTED = "rejected"
+
+
+class Fate(StrEnum):
+    KEPT = "kept"
+    OUTRANKED = "outranked"
+    FAULTY = "faulty"
+    NEVER_DRAWN = "never drawn"
+
+
+@dataclass
+class Ledger:
+    """What became of each row that a run drew."""
+
+    rows: dict[int, Row] = field(default_factory=dict)
+    kept: set[int] = field(default_factory=set)  # as they were given
+    rejections: dict[int, Row] = field(default_factory=dict)  # a row's last fault, or else its last rejection
+    rewrites: dict[int, Row] = field(default_factory=dict)  # the latest that was accepted
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Ledger":
+        steps = {each["step"] for each in folder.read("steps")}
+        last = max(steps, default=0)
+        ledger, last_decided = cls(), 0
+        for decision in folder.read("decisions"):
+            last_decided = max(last_decided, decision["step"])
+            if decision["origin"] == "original" and decision["step"] <= last:  # a crash may have cut a later one short
+                ledger._note(decision)
+        decided = ledger.kept | ledger.rejections.keys()
+        ledger.rows = {each["index"]: each["row"] for each in folder.read("rows") if each["index"] in decided}
+        ledger.rewrites = {each["index"]: each["row"] for each in folder.read("rewrites") if each["row"]}
+        if missing := set(range(1, max(last, last_decided - 1) + 1)) - steps:
+            raise _incomplete(folder, f"steps.jsonl lacks {len(missing):,} steps, from step {min(missing)}")
+        if last_decided < last:
+            raise _incomplete(folder, f"decisions.jsonl ends at step {last_decided} of {last}")
+        if unlogged := decided - ledger.rows.keys():
+            raise _incomplete(folder, f"rows.jsonl lacks {len(unlogged):,} rows")
+        return ledger
+
+    def fate(self, index: int) -> Fate:
+        if index in self.kept or index in self.rewrites:
+            return Fate.KEPT
+        if index not in self.rejections:
+            return Fate.NEVER_DRAWN
+        return Fate.OUTRANKED if self.rejections[index]["reason"] in _NO_FAULTS else Fate.FAULTY
+
+    def _note(self, decision: Row) -> None:
+        index, reason = decision["index"], decision["reason"]
+        if decision["decision"] == "kept":
+            self.kept.add(index)
+        elif reason not in _NO_FAULTS or self.fate(index) != Fate.FAULTY:
+            self.rejections[index] = {name: decision.get(name) for name in _REJECTION_NOTES}
+        if reason == "corrected":  # the teacher has found it wrong, whatever was thought of it before
+            self.kept.discard(index)
+
+
+def export(run: Path, path: Path | None, selection: Selection, prefix: str, overwrite: bool) -> tuple[Path, str]:
+    """Write the selected rows. Returns the file, and an account of every row of the run."""
     folder = RunFolder.find(run)
-    source = folder.description()["source"]
-    suffix = Path(source).suffix if source and source.lower().endswith(SUFFIXES) else ".jsonl"
-    output = output or folder.path / f"{'rejected' if rejected else 'curated'}{suffix}"
-    check_output(output, source, *map(folder.log, LOGS))
+    description, ledger = folder.description(), Ledger.read(folder)
+    suffix = format_of(Path(description.get("source") or ""))
+    path = path or folder.path / f"{selection}{suffix if suffix in SUFFIXES else '.jsonl'}"
+    check_output(path, description.get("source"), *description.get("sources", ()), *map(folder.log, LOGS))
+    # An earlier run's export may be the very data of this one, and only that run may then replace it.
+    is_from_export = any(column.endswith("_index") for row in ledger.rows.values() for column in row)
+    output = Output(path, ("export", description["run"] if is_from_export else str(folder.path.resolve())), overwrite)
 
-    kept, rejections = set(), {}
-    for decision in folder.read("decisions"):
-        if decision["decision"] == "kept" and decision["origin"] == "original":
-            kept.add(decision["index"])
-        elif decision["origin"] == "original":
-            rejections[decision["index"]] = {name: decision[name] for name in ("reason", "status", "ifd", "rifd")}
-    rewrites = {each["index"]: each["row"] for each in folder.read("rewrites") if each["row"]}
-
-    rows = []
-    for index, row in sorted({each["index"]: each["row"] for each in folder.read("rows")}.items()):
-        if rejected and index in rejections and index not in kept:
-            rows.append(_noted(row, prefix, index=index, **rejections[index], rewritten=index in rewrites))
-        elif not rejected and (index in kept or index in rewrites):
-            origin = "rewrite" if index in rewrites else "original"
-            rows.append(_noted(rewrites.get(index, row), prefix, index=index, origin=origin))
-    if rejected and output.suffix.lower() in (".csv", ".tsv"):  # this file is for reading in a spreadsheet
-        rows = [{column: _inert(value) for column, value in row.items()} for row in rows]
-    write_rows(rows, output)
-    return output, len(rows)
+    originals = ledger.rows
+    if selection == Selection.SOUND and "pool" in description:
+        originals = _all_rows(folder, description["pool"]["digest"]) | originals
+    rows = list(_selected(ledger, originals, selection, prefix))
+    account = _account(ledger, description)
+    if not rows and selection != Selection.REJECTED:
+        raise ValueError(f"There is no row to write. {account}")
+    if selection == Selection.REJECTED and path.suffix.lower() in (".csv", ".tsv"):  # it is read in a spreadsheet
+        rows = [{_inert(column): _inert(value) for column, value in row.items()} for row in rows]
+    output.write(rows)
+    return path, f"Wrote {len(rows):,} rows. {account}"
 
 
-def _noted(row: Row, prefix: str, **notes: Any) -> Row:
+def _selected(ledger: Ledger, originals: dict[int, Row], selection: Selection, prefix: str) -> Iterator[Row]:
+    for index, row in sorted(originals.items()):
+        fate, is_rewritten = ledger.fate(index), index in ledger.rewrites
+        if selection == Selection.REJECTED:
+            if index not in ledger.kept:
+                yield _noted(row, prefix, index=index, **ledger.rejections[index], rewritten=is_rewritten)
+        elif fate == Fate.KEPT or (selection == Selection.SOUND and fate != Fate.FAULTY):
+            origin = "rewrite" if is_rewritten else "original"
+            yield _noted(ledger.rewrites.get(index, row), prefix, index=index, origin=origin)
+
+
+def _account(ledger: Ledger, description: Row) -> str:
+    fates = Counter(map(ledger.fate, ledger.rows))
+    rewritten = f" ({len(ledger.rewrites):,} as rewrites)" if ledger.rewrites else ""
+    drawn = f"{fates[Fate.KEPT]:,} kept{rewritten}, {fates[Fate.OUTRANKED]:,} outranked, {fates[Fate.FAULTY]:,} faulty"
+    if "pool" in description:
+        total = description["pool"]["rows"]
+        return f"Of the run's {total:,} rows: {drawn}, {total - fates.total():,} never drawn."
+    cause = "Its data was a stream" if description.get("is_stream") else "It kept no copy of its data"
+    return (
+        f"Of the {fates.total():,} rows that the run drew: {drawn}. {cause}, so any rows that were never drawn can't "
+        "be counted or exported."
+    )
+
+
+def _all_rows(folder: RunFolder, digest: str) -> dict[int, Row]:
+    if saved_digest(folder.path) != digest:
+        raise _incomplete(folder, f"the run's {SNAPSHOT}, which holds the rows that it never drew, is missing")
+    return dict(saved_rows(folder.path))
+
+
+def _incomplete(folder: RunFolder, gap: str) -> ValueError:
+    return ValueError(
+        f"The logs in {folder.path} are incomplete: {gap}. An export would leave rows out. If the run was resumed "
+        "from a copied checkpoint, resume it with its `curation` folder beside the checkpoint."
+    )
+
+
+def _noted(row: Row, prefix: str, **notes: object) -> Row:
+    if prefix and prefix + "index" in row and (prefix + "origin" in row or prefix + "reason" in row):
+        earlier = {prefix + name for name in _NOTES}  # an earlier export's notes are about another run
+        row = {column: value for column, value in row.items() if column not in earlier}
     if clashes := [prefix + name for name in notes if prefix + name in row]:
         raise ValueError(f"The data already has the columns {clashes}. Choose another --column_prefix.")
     return row | {prefix + name: value for name, value in notes.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
+from torch.nn.functional import cross_entropy
 
 from srt.console import say
 from srt.data.sample import Tokens, shared_length
@@ -16,7 +17,7 @@ from srt.kernels.attention import IMPLEMENTATION, Layout
 from srt.kernels.head import LogitTransform, target_log_probs
 from srt.kernels.lora import compute_dtype, fused_lora
 from srt.kernels.tree import Query, TokenTree
-from srt.models import causal_lm, evaluating, is_sharded, keep_4bit_trainable
+from srt.models import Model, causal_lm, evaluating, is_sharded, keep_4bit_trainable
 from srt.patching import replaced
 
 Losses = dict[Query, np.ndarray]
@@ -30,7 +31,7 @@ class Student:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         token_budget: int | None = None,
         ranks: Ranks = Ranks(),  # noqa: B008 (frozen)
         autocast: Callable[[], AbstractContextManager] = nullcontext,
@@ -43,6 +44,7 @@ class Student:
         self.sharded = is_sharded(model)
         self.token_budget = token_budget or (2048 if self.device.type == "cpu" else 8192)
         self.tokens_forwarded = 0
+        self.too_long: set[Query] = set()  # those that didn't fit in memory even alone. Their losses are NaN
         keep_4bit_trainable(model)
 
     def losses(self, queries: Sequence[Query]) -> Losses:
@@ -146,12 +148,18 @@ class Student:
         can_split = len(batch) > 1 and not self.sharded
         try:
             found = dict(zip(batch, run_pass(batch), strict=True))
-        except RuntimeError as error:
-            if not (can_split and (isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error))):
+        except (RuntimeError, MemoryError) as error:
+            is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
+            if self.sharded or not is_memory:
                 raise
+            if len(batch) == 1:
+                say(f"A text of {len(batch[0].ids):,} tokens doesn't fit in memory, so its row gets no scores.")
+                self.too_long.update(batch)
+                return {batch[0]: np.full(len(batch[0].positions), np.nan, dtype=np.float32)}
             found = {}
             say("Scoring ran out of memory, and goes on in smaller passes.")
-            if self.ranks.count == 1:  # ranks must plan alike, so there each one only splits the pass at hand
+            # Ranks must plan alike, so there each only splits the pass at hand. One long text isn't the budget's fault.
+            if self.ranks.count == 1 and max(len(query.inputs) for query in batch) <= self.token_budget:
                 self.token_budget = max(1, min(self.token_budget, sum(len(query.inputs) for query in batch)) // 2)
         # No mask stops a NaN, so the rows that shared a pass with one get another.
         again = [query for query in batch if can_split and not np.isfinite(found.get(query, np.nan)).all()]
@@ -174,6 +182,7 @@ class Student:
         for query, row in zip(batch, logits, strict=True):
             positions = torch.from_numpy(query.positions)
             targets = torch.tensor(query.ids)[positions].to(row.device)
-            loss = torch.nn.functional.cross_entropy(row[positions - 1].float(), targets, reduction="none")
-            losses.append(loss.cpu().numpy())
+            tiles = zip(positions.split(_PLAIN_PASS_TOKENS), targets.split(_PLAIN_PASS_TOKENS), strict=True)
+            loss = [cross_entropy(row[places - 1].float(), wanted, reduction="none") for places, wanted in tiles]
+            losses.append(torch.cat(loss).cpu().numpy())
         return losses

@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import date
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,20 +13,27 @@ import numpy as np
 from datasets import Dataset
 
 from srt.data.encoding import Encoder
-from srt.data.files import plain, preview, rows_at, rows_of, source_file
+from srt.data.files import source_files
+from srt.data.forms import Chat
 from srt.data.sample import OK, Sample
+from srt.data.snapshot import save_rows
 from srt.data.survey import spread_positions
+from srt.data.tables import Rows, plain, preview, rows_at
 from srt.digest import digest
-from srt.training.prepare import INDEX_COLUMN
+from srt.training.adoption import source_ids
+from srt.training.prepare import has_a_place
 
 REFERENCE_ROWS = 64
 _CHUNK_ROWS = 1000
+_ANY_DAY = date(2024, 6, 15)
 
 
 class Pool:
     """A position is a row of `prepared`, and `indices` gives its row in `source`. Either may be the other."""
 
-    def __init__(self, source: Any, encoder: Encoder, prepared: Any = None, indices: np.ndarray | None = None) -> None:
+    def __init__(
+        self, source: Rows, encoder: Encoder, prepared: Dataset | None = None, indices: np.ndarray | None = None
+    ) -> None:
         self.source, self.encoder = plain(source), encoder
         self.prepared = None if prepared is None else plain(prepared)
         self.is_stream = not isinstance(source, Dataset)
@@ -48,7 +57,7 @@ class Pool:
         return self.at(spread_positions(len(self.indices), count))
 
     def token_counts(self) -> np.ndarray:
-        return np.fromiter((len(ids) for ids in _source_ids(self.source, self.encoder)), np.int32)
+        return np.fromiter((len(ids) for ids in source_ids(self.source, self.encoder)), np.int32)
 
     def dropped(self) -> list[Sample]:
         """The rows that preparation has dropped as unusable, but not those that a script left out on purpose."""
@@ -59,52 +68,35 @@ class Pool:
         missing = [] if self.is_stream else np.setdiff1d(np.arange(len(self.source)), self.indices).tolist()
         chunks = (missing[start : start + _CHUNK_ROWS] for start in range(0, len(missing), _CHUNK_ROWS))
         samples = (sample for chunk in chunks for sample in self.encoder.encode(rows_at(self.source, chunk), chunk))
-        return [sample.index for sample in samples if sample.status != OK]
+        limit = self.encoder.max_length
+        return [sample.index for sample in samples if sample.status != OK and not has_a_place(sample, limit)]
 
-    def rendering_digest(self) -> str:
-        """It changes with whatever turns rows into tokens."""
-        vocabulary = sorted(self.encoder.tokenizer.get_vocab().items())
-        return digest([vocabulary, *(sample.ids for sample in self.reference())])
+    def rendering_digest(self, day: date = _ANY_DAY) -> str:
+        """It changes with whatever turns rows into tokens. A template that prints the date is told that it is `day`."""
+        samples, renderer = self.reference(), self.encoder.renderer
+        ids = [sample.ids for sample in samples]
+        if renderer.prints_date and isinstance(renderer.schema.form, Chat):
+            encoder, rows = replace(self.encoder, renderer=renderer.on(day)), [sample.row for sample in samples]
+            limit = None if self.prepared is None else encoder.max_length
+            ids = [sample.ids[:limit] for sample in encoder.tokenize(rows, range(len(rows)))]
+        elif renderer.prints_date and renderer.formatting_func:  # which may apply the template itself
+            ids = [sample.response_ids[:1] + sample.instruction_ids for sample in samples]
+        return digest([sorted(self.encoder.tokenizer.get_vocab().items()), *ids])
 
     def record(self, folder: Path) -> dict[str, Any]:
         """Leave in a run's folder what `srt export` needs. Returns entries for the run's description."""
-        return {"source": source_file(self.source)}
+        files = source_files(self.source)
+        entries = {"source": next(iter(files), None), "sources": files, "is_stream": self.is_stream}
+        if self.is_stream:
+            return entries
+        indices = np.union1d(self.indices, np.array(self._dropped_indices, dtype=np.int32))
+        save_rows(self.source, indices, self.digest(), folder)
+        return entries | {"pool": {"rows": len(indices), "digest": self.digest()}}
 
     def digest(self) -> str:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
         chunks = [preview(self.source)] if self.is_stream else self.source.iter(_CHUNK_ROWS)
         return digest([digest(chunks), zlib.crc32(self.indices.astype(np.int32).tobytes())])
-
-
-def match_rows(raw: Dataset, prepared: Dataset, encoder: Encoder) -> np.ndarray | None:
-    """Each prepared row's place in the raw data, or None if some have none. Rows are known by their ids."""
-    raw, prepared = plain(raw), plain(prepared)
-    if INDEX_COLUMN in prepared.column_names:
-        return np.asarray(prepared.with_format("arrow")[INDEX_COLUMN][:], dtype=np.int32)
-    length = encoder.max_length
-    if len(raw) == len(prepared):  # the usual case needs no second pass over the data
-        positions = spread_positions(len(raw), _CHUNK_ROWS)
-        ours = [ids[:length] for ids in _source_ids(raw.select(positions), encoder)]
-        if ours == [tuple(row["input_ids"][:length]) for row in rows_at(prepared, positions)]:
-            return np.arange(len(raw), dtype=np.int32)
-
-    known = np.fromiter((hash(ids[:length]) for ids in _source_ids(raw, encoder)), np.int64)
-    chunks = prepared.select_columns("input_ids").iter(_CHUNK_ROWS)
-    wanted = np.fromiter((hash(tuple(ids[:length])) for chunk in chunks for ids in chunk["input_ids"]), np.int64)
-    known_order, wanted_order = known.argsort(kind="stable"), wanted.argsort(kind="stable")
-    known, wanted = known[known_order], wanted[wanted_order]
-    first, end = known.searchsorted(wanted), known.searchsorted(wanted, side="right")
-    if (first == end).any():
-        return None
-    copy_number = np.arange(len(wanted)) - wanted.searchsorted(wanted)  # equal rows pair off in order
-    indices = np.empty(len(wanted), dtype=np.int32)
-    indices[wanted_order] = known_order[np.minimum(first + copy_number, end - 1)]
-    return indices
-
-
-def _source_ids(source: Dataset, encoder: Encoder) -> Iterator[tuple[int, ...]]:
-    for chunk in source.iter(_CHUNK_ROWS):
-        if "input_ids" in chunk:
-            yield from (tuple(ids or ()) for ids in chunk["input_ids"])
-        else:
-            rows = rows_of(chunk)
-            yield from (sample.ids for sample in encoder.tokenize(rows, range(len(rows))))
