@@ -5,11 +5,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 from huggingface_hub import ModelCard
-from peft import PeftModel
 from transformers import PreTrainedModel, ProcessorMixin
 
 from srt.data.template import plain_template
-from srt.models import adapter_config, causal_lm, load_model, load_processor, load_tokenizer, stop_tokens
+from srt.models import adapter_config, fold_adapter, load_model, load_processor, load_tokenizer, stop_tokens
 from srt.reporting.folder import read_versioned, write_json
 
 FORMAT_VERSION = 1
@@ -47,9 +46,11 @@ def merge(run: str, output: Path, dtype: str = "auto") -> None:
 
 def _merged(run: str, dtype: str) -> PreTrainedModel:
     """On the CPU, where a model that only fitted the GPU in 4 bits has room."""
-    loaded = load_model(run, dtype, device="cpu", dequantize=True)
-    model = loaded.merge_and_unload(safe_merge=True) if isinstance(loaded, PeftModel) else causal_lm(loaded)
-    if not torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+    model = fold_adapter(load_model(run, dtype, device="cpu", dequantize=True))
+    embedding, head = (
+        part.get_parameter("weight") for part in (model.get_input_embeddings(), model.get_output_embeddings())
+    )
+    if not torch.equal(embedding, head):
         # Loading would tie a head that was trained apart back to the embedding.
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model

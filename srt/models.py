@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 import transformers
 from jinja2 import TemplateError
 from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -60,10 +61,11 @@ def load_model(
             model = architecture.from_pretrained(base, revision=revision, **settings)
         if dequantize and getattr(model, "is_quantized", False):
             model = model.dequantize()
-        if adapter:
-            model = _adapted(model, copy.deepcopy(adapter), name)
-        if model is not None:
+        if adapter is None:
             return model.eval()
+        if (adapted := _adapted(model, copy.deepcopy(adapter), name)) is not None:
+            return adapted.eval()
+        del model  # to make room for the next
     raise ValueError(
         f"The adapter {name} doesn't match the layers of {base}, so it would have no effect on them. "
         "Check `base_model_name_or_path` in its adapter_config.json."
@@ -182,7 +184,19 @@ def has_unused_parameters(model: Model) -> bool:
 
 def causal_lm(model: Model) -> PreTrainedModel:
     """The transformers model inside any adapter."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
+    return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
+
+
+def fold_adapter(model: Model) -> PreTrainedModel:
+    """The plain model, with any adapter added into its weights."""
+    if not isinstance(model, PeftModel):
+        return model
+    head = model.get_output_embeddings()
+    if any(isinstance(each, BaseTunerLayer) for each in (model.get_input_embeddings(), head)):
+        # The two may share their weights, and each must get only its own change.
+        layer = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head
+        layer.weight = torch.nn.Parameter(layer.get_parameter("weight").clone(), requires_grad=False)
+    return model.merge_and_unload(safe_merge=True)
 
 
 def context_length(model: Model) -> int | None:
@@ -241,7 +255,7 @@ def generate(
         return torch.tensor([give_up(tuple(row)) for row in so_far[:, ids.shape[1] :].tolist()], device=ids.device)
 
     with evaluating(model):
-        outputs = model.generate(
+        outputs = cast(Any, model).generate(  # PreTrainedModel doesn't declare it
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=max_new_tokens,
@@ -254,6 +268,6 @@ def generate(
     generations = []
     for output in outputs[:, ids.shape[1] :].tolist():
         new = tuple(takewhile(lambda token: token not in ends, output))
-        text = tokenizer.decode(new, skip_special_tokens=True)
+        text = str(tokenizer.decode(list(new), skip_special_tokens=True))
         generations.append(Generation(text, len(new), finished=len(new) < len(output) and not give_up(new)))
     return generations

@@ -20,7 +20,7 @@ from helpers import (
     turns,
     write_lines,
 )
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import pipeline
 
 from srt.models import load_model, load_tokenizer
@@ -66,11 +66,21 @@ def test_multimodal_and_expert_models_merge(family, tmp_path):
     assert_answers_alike(train(base, tmp_path, chats(toy_rows(4)), load_tokenizer(base)), tmp_path)
 
 
-def test_a_head_that_was_trained_apart_from_its_tied_embedding_survives(tmp_path):
-    config = lora()
-    config.modules_to_save = ["lm_head"]
+@pytest.mark.parametrize(
+    "reach",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"trainable_token_indices": [2, 3]},
+    ],
+    ids=str,
+)
+def test_changes_to_a_tied_head_or_embedding_survive(reach, tmp_path):
+    config = LoraConfig(task_type="CAUSAL_LM", **reach)
     adapted = get_peft_model(load_model(saved(tiny(tie_word_embeddings=True), tmp_path / "base")), config)
-    torch.nn.init.normal_(adapted.get_output_embeddings().weight)
+    for parameter in filter(lambda each: each.requires_grad, adapted.parameters()):
+        torch.nn.init.normal_(parameter, std=0.05)
     adapted.save_pretrained(tmp_path / "run")
     command("merge", tmp_path / "run", "--output", tmp_path / "merged")
     ids = torch.arange(9)[None]

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 from families import FAMILIES, save_family, template_path
-from helpers import chats, lora, saved, tiny, tokenizer, toy_rows, trained, turns
+from helpers import chats, command, lora, saved, tiny, tokenizer, toy_rows, trained, turns
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoProcessor, Gemma3ImageProcessorPil, Gemma3Processor
 
 from srt.models import generate, has_unused_parameters, load_model, load_processor, load_tokenizer, save_stop_tokens
 
@@ -74,6 +74,18 @@ def test_an_adapter_with_added_tokens_loads(untrained, tmp_path):
 def test_loading_in_4_bits(untrained, tmp_path):
     random_adapter(load_model(untrained)).save_pretrained(tmp_path)
     assert load_model(str(tmp_path), device="cpu", load_in_4bit=True).is_loaded_in_4bit
+
+
+def test_a_multimodal_model_is_trained_and_merged_with_its_processor(tmp_path):
+    base, run = save_family("gemma3", tmp_path / "base"), tmp_path / "run"
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    words = load_tokenizer(base, extra_special_tokens=marks)
+    Gemma3Processor(Gemma3ImageProcessorPil(), words, words.chat_template).save_pretrained(base)
+    trained(chats(toy_rows(4)), base, load_processor(base), peft_config=lora(), output_dir=str(run)).save_model()
+    command("merge", run, "--output", tmp_path / "merged")
+    for folder in (run, tmp_path / "merged"):
+        assert AutoProcessor.from_pretrained(folder).chat_template == words.chat_template
+        assert isinstance(load_processor(str(folder)), Gemma3Processor)
 
 
 def test_a_template_that_only_the_processor_has_is_found(tmp_path):

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from srt.data.sample import Message
 from srt.data.template import plain_template
 from srt.digest import digest
-from srt.models import context_length, generate, load_model, load_tokenizer
+from srt.models import context_length, fold_adapter, generate, load_model, load_tokenizer
 from srt.reflection.protocol import Reply
 from srt.reflection.store import Store
 
@@ -35,6 +35,8 @@ class Answerer:
         self.progress, self.template = progress, template
         self.max_new_tokens, self.batch_size = max_new_tokens, batch_size
         self.tokenizer, self.model = load_tokenizer(name), load_model(name, dtype, load_in_4bit=load_in_4bit)
+        if not getattr(self.model, "is_quantized", False):
+            self.model = fold_adapter(self.model)  # faster, and rounded just as `srt merge` will round it
         self.context = context_length(self.model) or 1 << 30
         saved = sorted(path.stat().st_mtime_ns for path in Path(name).glob("*.safetensors"))  # it may be retrained
         self.identity = [name, saved, dtype, max_new_tokens, *(["nf4"] if load_in_4bit else [])]
@@ -81,6 +83,7 @@ class Answerer:
         if isinstance(prompt, str):
             return self.tokenizer(prompt, verbose=False)["input_ids"]
         template = None if self.tokenizer.chat_template else plain_template(self.tokenizer)
-        return self.tokenizer.apply_chat_template(
-            prompt, chat_template=template, add_generation_prompt=True, return_dict=False
+        text = self.tokenizer.apply_chat_template(
+            prompt, chat_template=template, add_generation_prompt=True, tokenize=False
         )
+        return self.tokenizer.encode(str(text), add_special_tokens=False, verbose=False)

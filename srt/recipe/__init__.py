@@ -13,7 +13,7 @@ from srt.extras import require
 from srt.recipe import hardware
 from srt.recipe.baseline import Baseline, check_comparable
 from srt.recipe.data import Splits, load_splits
-from srt.recipe.settings import parse
+from srt.recipe.settings import logs_to_wandb, parse
 from srt.trainer import SRTTrainer
 
 
@@ -21,18 +21,19 @@ def run(**defaults: Any) -> None:
     hardware.use_every_core()
     try:
         script, args, model = parse(defaults)
+        output_dir = Path(str(args.output_dir))
         _check_model(model, args, defaults["model_name_or_path"])
         if script.compare_baseline:
             check_comparable(script, args)
         data = load_splits(script, args)
-        if "wandb" in args.report_to:
-            _log_offline_without_a_login(Path(args.output_dir))
+        if logs_to_wandb(args):
+            _log_offline_without_a_login(output_dir)
         trainer = _trainer(args, model, data)
     except (ValueError, FileNotFoundError, ConnectionError, ModuleNotFoundError) as error:
         sys.exit(f"[srt] {error}")
 
     if trainer.is_world_process_zero():
-        data.save_held_out(Path(args.output_dir))
+        data.save_held_out(output_dir)
     resume = args.resume_from_checkpoint
     _train(trainer, True if str(resume).lower() == "true" else resume)
     accelerator, steps = trainer.accelerator, trainer.state.global_step
@@ -67,11 +68,8 @@ def _check_model(model: ModelConfig, args: SRTConfig, default: str) -> None:
 
 
 def _trainer(args: SRTConfig, model: ModelConfig, data: Splits) -> SRTTrainer:
-    args.model_init_kwargs = {
-        "revision": model.model_revision,
-        "attn_implementation": model.attn_implementation,
-        "dtype": model.dtype,
-    } | (args.model_init_kwargs or {})
+    loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    args.model_init_kwargs = loading | (args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {})
     trainer = SRTTrainer(
         model.model_name_or_path,
         args,
@@ -80,7 +78,7 @@ def _trainer(args: SRTConfig, model: ModelConfig, data: Splits) -> SRTTrainer:
         quantization_config=get_quantization_config(model),
         peft_config=get_peft_config(model),
     )
-    if args.fp16:
+    if args.fp16 and trainer.model is not None:
         hardware.train_in_float32(trainer.model)
     return trainer
 

@@ -13,7 +13,7 @@ from srt.distributed import Ranks
 from srt.evaluation.comparison import Comparison, Examiner
 from srt.options import ColumnOptions
 from srt.recipe.data import Splits
-from srt.recipe.settings import RecipeArguments, uncurated
+from srt.recipe.settings import RecipeArguments, Settings, logs_to_wandb, uncurated
 from srt.reporting.folder import RunFolder
 
 
@@ -35,11 +35,10 @@ class Baseline:
     """It trains inside the curated run's folder, and reports through that run's trackers."""
 
     def __init__(self, curated: SRTConfig, steps: int) -> None:
-        self.curated, self.logs = curated, RunFolder.of(curated.output_dir)
-        self.folder = Path(curated.output_dir, "baseline")
-        self.args = replace(
-            curated, **uncurated(), max_steps=steps, output_dir=str(self.folder), report_to=[], push_to_hub=False
-        )
+        self.curated, self.curated_folder = curated, str(curated.output_dir)
+        self.logs, self.folder = RunFolder.of(self.curated_folder), Path(self.curated_folder, "baseline")
+        own: Settings = {"max_steps": steps, "output_dir": str(self.folder), "report_to": [], "push_to_hub": False}
+        self.args = replace(curated, **uncurated() | own)
 
     def begin(self) -> bool:
         """Whether to resume: only a baseline that was begun for this very run can be."""
@@ -58,11 +57,11 @@ class Baseline:
 
     def compare(self, model: ModelConfig, data: Splits) -> None:
         rows, columns = whole_dataset(data.evaluation), ColumnOptions.read_from(self.args)
-        examiner = Examiner(rows, columns, model.dtype, model.load_in_4bit, self.args.max_length)
-        comparison = examiner.compare(self.curated.output_dir, self.args.output_dir)
+        examiner = Examiner(rows, columns, model.dtype or "auto", model.load_in_4bit, self.args.max_length)
+        comparison = examiner.compare(self.curated_folder, str(self.folder))
         comparison.save(self.logs.path / "comparison.json")
         comparison.show()
-        if "wandb" in self.curated.report_to:
+        if logs_to_wandb(self.curated):
             _log_to_wandb(comparison)
 
 

@@ -50,6 +50,7 @@ _CHECKPOINTING = [
 
 @dataclass
 class RecipeArguments(ScriptArguments):
+    dataset_name: str = option("", "The rows to train on: a file, a saved data set or a Hub id.")
     baseline: bool = option(False, "Train on every row with no curation, for comparison.")
     compare_baseline: bool = option(False, "Then train with no curation for as many steps, and compare the two.")
     eval_file: str | None = option(None, "Rows to evaluate on: a file, a saved data set or a Hub id.")
@@ -70,13 +71,14 @@ class _Parser(TrlParser):
     """Fills in what neither a flag nor the config file has set, once it is known what they have."""
 
     def __init__(self, defaults: Settings) -> None:
-        super().__init__((RecipeArguments, SRTConfig, ModelConfig))
-        names = [field.name for each in self.dataclass_types for field in fields(each) if field.init]
+        groups: list[Any] = [RecipeArguments, SRTConfig, ModelConfig]
+        super().__init__(groups)
+        names = [field.name for each in groups for field in fields(each) if field.init]
         self.defaults = {name: self.get_default(name) for name in names} | defaults
         self.recipe = defaults
         self.set_defaults_with_config(**dict.fromkeys(names, SUPPRESS))
 
-    def parse_known_args(self, *args: Any, **kwargs: Any) -> tuple[Namespace, list[str]]:
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> tuple[Any, list[str]]:
         flags, unknown = super().parse_known_args(*args, **kwargs)
         return Namespace(**self.defaults | complete(vars(flags), self.recipe)), unknown
 
@@ -90,6 +92,10 @@ def complete(given: Settings, recipe: Settings) -> Settings:
     chosen = recipe | given
     settings = recipe | _device(chosen) | _batch(given, chosen) | _evaluation(chosen) | given
     return settings | uncurated() if chosen.get("baseline") else settings
+
+
+def logs_to_wandb(args: SRTConfig) -> bool:
+    return "wandb" in (args.report_to or ())
 
 
 def uncurated() -> Settings:
