@@ -111,6 +111,13 @@ def test_mistakes_get_a_message(compare, student, tmp_path):
         compare(student, tmp_path / "unfinished")
 
 
+@pytest.mark.parametrize("arguments", ["compare MODEL MODEL --data rows.jsonl", "generate rows.jsonl --model MODEL"])
+def test_a_file_of_the_users_is_not_overwritten(arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="--overwrite"):
+        command(*arguments.split(), "--output", write_lines(tmp_path / "mine.json", ROWS))
+
+
 def test_repeats_of_an_instruction_stay_on_one_side():
     rows = toy_rows(40)
     data = load_data(rows + [{"instruction": row["instruction"].upper(), "output": "Other."} for row in rows])

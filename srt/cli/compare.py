@@ -1,10 +1,9 @@
 """Say which of two runs or models does better on held-out data, and what each run spent."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from srt.cli.flags import add_flag, add_max_length, add_options, positive
-from srt.cli.inputs import read_columns, read_data
+from srt.cli.flags import add_flag, add_max_length, add_options, add_output, positive
+from srt.cli.inputs import claim_output, read_columns, read_data
 from srt.cli.precision import add_4bit, add_dtype
 from srt.options import ColumnOptions
 
@@ -15,7 +14,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add_flag(parser, "data", "Rows that neither was trained on: a file, a saved data set or a Hub id.", required=True)
     add_flag(parser, "split", "Of a data set that has several (default: %(default)s).", default="test")
     add_flag(parser, "group_by", "Also compare within each value of this column.")
-    add_flag(parser, "output", "Also write the comparison to this .json file.", type=Path)
+    add_output(parser, "Also write the comparison to this .json file.")
     add_flag(parser, "max_new_tokens", "The longest answer (default: %(default)s).", type=positive, default=128)
     add_flag(parser, "batch_size", "Answers written at once (default: %(default)s).", type=positive, default=16)
     add_max_length(parser)
@@ -25,12 +24,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    from srt.data.files import check_output
-
-    if flags.output:
-        if flags.output.suffix != ".json":
-            raise ValueError("The comparison is written as JSON, so end --output in .json.")
-        check_output(flags.output, flags.data)
+    if flags.output and flags.output.suffix != ".json":
+        raise ValueError("The comparison is written as JSON, so end --output in .json.")
+    output = claim_output(flags, flags.data) if flags.output else None
     data = read_data(flags)
     from srt.evaluation.comparison import Examiner
 
@@ -38,5 +34,6 @@ def run(flags: Namespace) -> None:
     examiner = Examiner(data, read_columns(flags), **{name: getattr(flags, name) for name in settings})
     comparison = examiner.compare(flags.a, flags.b, flags.group_by)
     comparison.show()
-    if flags.output:
-        comparison.save(flags.output)
+    if output:
+        comparison.save(output.path)
+        output.sign()

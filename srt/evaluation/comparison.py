@@ -11,8 +11,8 @@ from typing import NamedTuple
 from datasets import Dataset
 
 from srt.console import say, show_table
-from srt.data.files import preview
 from srt.data.forms import as_text, detect_form, required_column
+from srt.data.tables import preview
 from srt.evaluation.answers import Answerer, Prompt
 from srt.evaluation.bootstrap import Difference, paired_difference
 from srt.evaluation.formats import last_exchange_of

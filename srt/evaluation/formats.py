@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from datasets import Dataset
 
-from srt.data.files import preview
-from srt.data.forms import Chat, Completion, Pair, as_text, detect_form, find_column
-from srt.data.sample import Message, Row, UnusableRow, text_of
+from srt.data.forms import Chat, Completion, Pair, detect_form, find_column
+from srt.data.sample import Message, Row, UnusableRow, is_trained, text_of
+from srt.data.tables import preview
 from srt.evaluation.answers import Answerer, Prompt
 from srt.options import ColumnOptions
 
@@ -40,9 +40,10 @@ class Exchange(NamedTuple):
 def last_exchange_of(form: Pair | Chat, row: Row) -> Exchange:
     """A usable row's last answer, and what comes before it. The answer is blank where it can't be asked for."""
     *before, last = form.messages(row)
-    if last["role"] != "assistant" or last.get("tool_calls") or not text_of(before, "user").strip():
+    is_answer = last["role"] == "assistant" and is_trained(last) and not last.get("tool_calls")
+    if not (is_answer and text_of(before, "user").strip()):
         return Exchange("", "")
-    return Exchange(as_text(row[form.instruction]) if isinstance(form, Completion) else before, last["content"])
+    return Exchange(form.prompt(row) if isinstance(form, Completion) else before, last["content"])
 
 
 def _prompt(form: Pair | Chat, row: Row, index: int) -> Prompt:
@@ -54,7 +55,7 @@ def _prompt(form: Pair | Chat, row: Row, index: int) -> Prompt:
         messages.pop()
     if not text_of(messages, "user").strip():
         raise ValueError(f"Row {index} has no instruction. Mend or remove it.")
-    return as_text(row[form.instruction]) if isinstance(form, Completion) else messages
+    return form.prompt(row) if isinstance(form, Completion) else messages
 
 
 def _alpaca_eval(rows: list[Row], prompts: list[Prompt], answerer: Answerer, name: str) -> list[Row]:

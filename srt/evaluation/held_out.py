@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from datasets import Dataset
 
-from srt.data.files import preview
 from srt.data.forms import Chat, Pair, detect_form
 from srt.data.sample import Row, UnusableRow, text_of
+from srt.data.tables import preview
 from srt.digest import digest
 from srt.options import ColumnOptions
 

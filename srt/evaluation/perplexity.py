@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from datasets import Dataset
 
-from srt.data.files import preview
 from srt.data.forms import Schema, find_column
 from srt.data.sample import OK
+from srt.data.tables import preview
 from srt.evaluation.bootstrap import Difference, paired_difference
 from srt.models import load_model, load_tokenizer
 from srt.options import ColumnOptions

@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 from transformers import IntervalStrategy
 
 from srt.config import SRTConfig
 from srt.console import say
-from srt.data.files import load_data, preview, write_rows
+from srt.data.files import load_data, write_rows
 from srt.data.forms import Pair, detect_form
+from srt.data.tables import Rows, preview
 from srt.evaluation.held_out import hold_out
 from srt.recipe.settings import RecipeArguments
 from srt.reporting.folder import RunFolder
-
-Rows: TypeAlias = Dataset | IterableDataset
 
 # What `--compare_baseline` holds out when it is given nothing to evaluate on.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 500

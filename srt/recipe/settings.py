@@ -5,11 +5,12 @@ from argparse import SUPPRESS, Namespace
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 from trl import ModelConfig, ScriptArguments, TrlParser
 
 from srt.config import SRTConfig
 from srt.console import say
+from srt.data.tables import Rows
 from srt.options import ColumnOptions, CurationOptions, option
 from srt.recipe import hardware
 from srt.recipe.hardware import Precision
@@ -153,7 +154,7 @@ def _evaluation(chosen: Settings) -> Settings:
     return {"eval_strategy": "steps", "eval_steps": every} if has_rows else {}
 
 
-def fit_to_teacher_budget(script: RecipeArguments, args: SRTConfig, rows: Dataset | IterableDataset) -> None:
+def fit_to_teacher_budget(script: RecipeArguments, args: SRTConfig, rows: Rows) -> None:
     """Whole epochs of a large data set would go over the same few rewrites a hundred times."""
     if not (script.rewrite_epochs and args.rewrite_share):
         return
