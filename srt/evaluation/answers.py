@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -83,7 +83,8 @@ class Answerer:
         if isinstance(prompt, str):
             return self.tokenizer(prompt, verbose=False)["input_ids"]
         template = None if self.tokenizer.chat_template else plain_template(self.tokenizer)
+        chat: list[Any] = prompt  # transformers declares less than it takes
         text = self.tokenizer.apply_chat_template(
-            prompt, chat_template=template, add_generation_prompt=True, tokenize=False
+            chat, chat_template=template, add_generation_prompt=True, tokenize=False
         )
         return self.tokenizer.encode(str(text), add_special_tokens=False, verbose=False)
