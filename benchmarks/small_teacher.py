@@ -73,7 +73,7 @@ if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--local", action="store_true", help="Run the model in this process.")
-    parser.add_argument("--rows", type=int, default=21)
+    parser.add_argument("--rows", type=int, default=20)
     parser.add_argument("--seed", type=int, default=1, help="Seed 0 was used to write the prompts.")
     flags = parser.parse_args()
     name = f"{Path(flags.model).name} {'local' if flags.local else 'served'} {flags.rows} {flags.seed}"
