@@ -11,9 +11,12 @@ import pytest
 from helpers import turns
 from scripted_server import HttpError, between
 
-from srt import Request, Rewrite
+from srt import Prompts, Request, Rewrite
+from srt.data.messages import read_turns
+from srt.digest import digest
 from srt.options import TeacherOptions
 from srt.reflection.chat import ChatBackend
+from srt.reflection.function import FunctionBackend
 from srt.reflection.keys import key_variable_for
 from srt.reflection.protocol import Phase, Reply, Verdict
 from srt.reflection.store import Store
@@ -305,6 +308,19 @@ def test_a_released_cache_opens_whole_and_nothing_is_paid_for_again(connect, tmp
     assert ask_about(1, *connect(lambda _: None)) == [Rewrite("A lime.")]
     assert calls.store.spending() == (4, 30) and calls.store.jobs() == [{"index": 7}]
     assert calls.store.reply("nothing") is None
+
+
+def test_a_conversation_is_found_as_the_release_read_it():
+    call = {"function": {"name": "look", "arguments": "{}"}}
+    written = [
+        {"content": "Hi.", "role": "user"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"content": "Figs.", "role": "tool"},
+        {"content": "A brick.", "role": "assistant"},
+    ]
+    asked = request(instruction="Hi.", messages=read_turns(written), row={"messages": written})
+    assert "da4db1c1e7e2a6c97e90a88c1b7a715f" in map(digest, FunctionBackend(len, 1, "run").cache_keys(asked))
+    assert digest([Prompts().question(asked).former_text]) == "427071ba8b2371db28229f7dfd6341bb"
 
 
 def test_the_servers_keys_are_as_released(connect, server):

@@ -278,5 +278,5 @@ def test_recycle_takes_corrections_and_fills_empty_answers(student, server, tmp_
     right = toy_rows(4)
     longer = {row["instruction"]: row["output"].partition(".")[0] + ". It is happy. It is happy." for row in right}
     server.script = lambda prompt: f"[Verdict] wrong [Better Answer] {longer[between(prompt, 'instruction')]} [End]"
-    kept_rows = recycled(student, server, tmp_path, right)
+    kept_rows = recycled(student, server, tmp_path, [right[0] | {"output": ""}, *right[1:]])
     assert kept_rows == [{"instruction": asked, "output": answer} for asked, answer in longer.items()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from datasets import Dataset
 
-from srt.data.sample import OK, Row, Sample
+from srt.data.sample import OK, Row, Sample, Status
 from srt.reflection.calls import Dispatcher
 from srt.reflection.protocol import Phase, Request, Verdict
 from srt.reflection.teacher import Teacher, request_for
@@ -28,7 +28,8 @@ class _Best:
     def request(self, phase: Phase) -> Request | None:
         if self.verdict and self.verdict.is_transient:  # a rerun may yet change its instruction
             return None
-        if self.scores.status != OK:
+        needs_an_answer = self.scores.status == Status.EMPTY_RESPONSE and phase == Phase.RESPONSE
+        if self.scores.status != OK and not needs_an_answer:
             return None
         return request_for(self.sample, self.scores, phase, "recycled")
 

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from functools import cached_property
 from threading import Event, Lock, Thread
 
+from srt.reflection.former import former_messages
 from srt.reflection.keys import describe_error
 from srt.reflection.protocol import Reply, Request, Rewrite, TeacherFunction, Unavailable, Verdict
 
@@ -24,7 +25,8 @@ class FunctionBackend:
         self._lock = Lock()
 
     def cache_keys(self, question: Request) -> list[list[object]]:
-        return [["function", self.identity, question.phase, question.messages, question.row]]
+        readings = (question.messages, former_messages(question))
+        return [["function", self.identity, question.phase, messages, question.row] for messages in readings]
 
     def token_estimate(self, question: Request) -> tuple[int, int]:
         return 0, 0

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from srt.data.forms import as_text, last_exchange
+from srt.data.sample import Message
+from srt.reflection.former import former_messages
 from srt.reflection.protocol import Part, Phase, Question, Request
 from srt.reflection.replies import GRADES, first_section, read_rewrite
 
@@ -108,16 +110,22 @@ class Prompts:
                 ) from None
 
     def question(self, request: Request) -> Question:
-        fields = {"history": _history(request), "instruction": request.instruction, "response": request.response}
+        def filled(template: str, messages: list[Message]) -> str:
+            return template.format(
+                history=_history(messages), instruction=request.instruction, response=request.response
+            )
+
         wording = self._wording_for(request)
-        text, for_json, former = (template and template.format(**fields) for template in wording)
+        text = filled(wording.for_tags, request.messages)
+        for_json = wording.for_json and filled(wording.for_json, request.messages)
+        former = filled(wording.former or wording.for_tags, former_messages(request))
         if request.phase == Phase.INSTRUCTION:
             harder = Part("[New Instruction]", _HARDER + request.instruction, _HARDER_LEAD_IN, field="user_question")
             parts = [harder, Part("[New Answer]")]
         else:
             parts = [_GRADE] if "[Verdict]" in wording.for_tags else []
             parts.append(Part("[Better Answer]", _AFRESH + request.instruction, _ANSWER_LEAD_IN))
-        return Question(text or "", tuple(parts), _CRITIQUE_LEAD_IN, for_json, former)
+        return Question(text, tuple(parts), _CRITIQUE_LEAD_IN, for_json, former if former != text else None)
 
     def _wording_for(self, request: Request) -> _Wording:
         if request.phase == Phase.INSTRUCTION:
@@ -128,11 +136,11 @@ class Prompts:
         return _REVIEW if request.reason == "suspect" else _IMPROVE
 
 
-def _history(request: Request) -> str:
-    asked, answered = last_exchange(request.messages)
+def _history(messages: list[Message]) -> str:
+    asked, answered = last_exchange(messages)
     turns = [
         f"{message['role']}: {message['content']}{as_text(message.get('tool_calls'))}"
-        for place, message in enumerate(request.messages[:answered])
+        for place, message in enumerate(messages[:answered])
         if place != asked
     ]
     return "<conversation>\n{}\n</conversation>\n\n".format("\n\n".join(turns)) if turns else ""
