@@ -175,7 +175,7 @@ class Dispatcher(Generic[Ticket]):
                     self._changed.wait()
                 elif not self._budget_left():
                     self._await_refund()
-                elif (seconds := self._pacer.seconds_to_wait(min(self._waiting, key=self._turn).key)) > 0:
+                elif (seconds := min(self._pacer.seconds_to_wait(call.key) for call in self._waiting)) > 0:
                     self._changed.wait(min(seconds, 60))
                 elif calls := self._take_batch():
                     return calls
@@ -194,8 +194,8 @@ class Dispatcher(Generic[Ticket]):
         return 0 if self._pacer.has_answered_since(call.last_turned_away) else call.tries, call.priority
 
     def _take_batch(self) -> list[_Call[Ticket]]:
-        self._waiting.sort(key=self._turn)
-        calls = [call for call in self._waiting[: self.backend.batch_size] if self.store.charge_call(self.budget)]
+        ready = sorted((call for call in self._waiting if self._pacer.seconds_to_wait(call.key) <= 0), key=self._turn)
+        calls = [call for call in ready[: self.backend.batch_size] if self.store.charge_call(self.budget)]
         self._waiting = [call for call in self._waiting if call not in calls]
         self._pacer.note_sent(len(calls))
         return calls

@@ -1,5 +1,6 @@
 """A teacher that is a transformers model in this process."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ class LocalBackend(ChatBackend):
         self.tokenizer = load_tokenizer(name)
         if not self.tokenizer.chat_template:
             raise ValueError(f"The teacher {name} has no chat template. Name an instruction-tuned model.")
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, {*special, *self.tokenizer.all_special_tokens})))
         with torch.random.fork_rng(), self._outside_zero3():
             self.model = load_model(name, device=options.teacher_device, load_in_4bit=quantization == "4bit")
         super().__init__(
@@ -114,8 +117,10 @@ class LocalBackend(ChatBackend):
         return max(1, int(self.max_tokens * share))
 
     def _ids(self, chat: list[Message], lead_in: str = "") -> list[int]:
+        # A space inside a special token's name makes it text, so that a row can't end its turn.
+        defused = [_turn(turn["role"], self._special.sub(_spaced, turn["content"])) for turn in chat]
         prompt = self.tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_dict=False, enable_thinking=False, sanitize_control_tokens=True
+            defused, add_generation_prompt=True, return_dict=False, enable_thinking=False
         )
         return prompt + self.tokenizer.encode(lead_in, add_special_tokens=False)
 
@@ -133,6 +138,10 @@ class LocalBackend(ChatBackend):
             yield
         finally:
             deepspeed.set_hf_deepspeed_config(self._zero3)
+
+
+def _spaced(token: re.Match[str]) -> str:
+    return f"{token[0][:1]} {token[0][1:]}"
 
 
 def _turn(role: str, content: str) -> Message:
