@@ -280,3 +280,10 @@ def test_recycle_takes_corrections_and_fills_empty_answers(student, server, tmp_
     server.script = lambda prompt: f"[Verdict] wrong [Better Answer] {longer[between(prompt, 'instruction')]} [End]"
     kept_rows = recycled(student, server, tmp_path, [right[0] | {"output": ""}, *right[1:]])
     assert kept_rows == [{"instruction": asked, "output": answer} for asked, answer in longer.items()]
+
+
+def test_recycle_spares_a_file_that_it_did_not_write(student, server, tmp_path):
+    write_lines(tmp_path / "recycled.jsonl", toy_rows(1))
+    with pytest.raises(SystemExit, match="--overwrite"):
+        recycled(student, server, tmp_path, toy_rows(3))
+    assert not server.requests

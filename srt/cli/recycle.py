@@ -1,25 +1,23 @@
 """Rewrite a data set with a teacher and a frozen student, as the paper does. Run it again to resume."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from srt.cli.flags import add_data_and_model, add_flag, add_max_length, add_options
-from srt.cli.inputs import RUN_AGAIN, beside, listed, read_columns, read_data, read_teacher
+from srt.cli.flags import add_data_and_model, add_max_length, add_options, add_output
+from srt.cli.inputs import RUN_AGAIN, beside, claim_output, listed, read_columns, read_data, read_teacher
 from srt.options import TeacherOptions
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_data_and_model(parser)
-    add_flag(parser, "output", "The file to write. Its suffix sets the format.", type=Path, required=True)
+    add_output(parser, "The file to write. Its suffix sets the format.", required=True)
     add_max_length(parser)
     add_options(parser, TeacherOptions)
 
 
 def run(flags: Namespace) -> None:
     from srt.console import say
-    from srt.data.files import check_output, write_rows
 
-    check_output(flags.output, flags.data)
+    output = claim_output(flags, flags.data)
     data, options = read_data(flags), read_teacher(flags)
     from srt.curation.recycle import recycle
     from srt.reflection.teacher import Teacher
@@ -31,7 +29,7 @@ def run(flags: Namespace) -> None:
     with teacher.open(beside(flags.output, "teacher.sqlite"), f"recycle {flags.output.resolve()}") as calls:
         result = recycle(data, scorer, teacher, calls)
         spent = calls.reading()
-    write_rows(result.rows, flags.output)
+    output.write(result.rows)
     for phase, verdicts in result.verdicts.items():
         say(f"New {phase}s: {listed(verdicts) or 'none were asked for'}.")
     say("Spent {calls:,} calls and {tokens:,} tokens: {input_tokens:,} in, {output_tokens:,} out.".format(**spent))
