@@ -246,6 +246,11 @@ def test_a_system_column_leads_a_prompt_and_a_history_may_be_a_cell():
     assert sample_of(row, QWEN).messages == turns(ASKED, WRONG, AGAIN, ANSWER)
 
 
+def test_a_dialogue_among_ordinary_answers_is_text():
+    dialogue = json.dumps(turns(AGAIN, WRONG))
+    assert encoded([*toy_rows(2), {"instruction": ASKED, "output": dialogue}], QWEN)[1][2].response == dialogue
+
+
 def test_a_chosen_conversation_trains_on_its_last_answer():
     rows = [{"prompt": AGAIN, "chosen": turns(ASKED, WRONG, AGAIN, ANSWER), "rejected": turns(ASKED, WRONG)}]
     encoder, (sample,) = encoded(rows, QWEN, {"response_column": "chosen"})

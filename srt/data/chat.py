@@ -62,9 +62,9 @@ class ChatTemplate:
         shape = repr(
             (list(map(_shape, messages)), arguments | {"chat_template": None, "tools": not arguments["tools"]})
         )
-        if shape not in self._verdicts:
-            self._verdicts[shape] = self._try_dialects(messages, arguments)
-        verdict = self._verdicts[shape]
+        verdict = self._verdicts.get(shape) or self._try_dialects(messages, arguments)
+        if not (isinstance(verdict, tuple) and verdict[0] == Status.TEMPLATE_FAILED):  # which a row's values may cause
+            self._verdicts[shape] = verdict
         if isinstance(verdict, tuple):
             raise UnusableRow(*verdict)
         return BoundTemplate(self.tokenizer, arguments, verdict)
@@ -155,7 +155,7 @@ class BoundTemplate:
     def _probe(self, messages: Sequence[Message], changes: dict[int, Turn]) -> str:
         return self.text([changes.get(place, message) for place, message in enumerate(messages)])
 
-    def _apply(self, messages: Sequence[Message | Turn], **settings: bool) -> Any:
+    def _apply(self, messages: Sequence[Message | Turn], **settings: Any) -> Any:
         turns = [self.dialect(_for_templates(message)) for message in messages]
         try:
             return self.tokenizer.apply_chat_template(turns, **self.arguments | settings)

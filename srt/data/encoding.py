@@ -9,6 +9,7 @@ from itertools import groupby
 from srt.data.chat import BoundTemplate, reasoning_of
 from srt.data.forms import Chat, Pair
 from srt.data.rendering import MAX_ROW_CHARACTERS, Renderer, Rendering
+from srt.data.rewriting import rewritten
 from srt.data.sample import (
     IGNORED,
     OK,
@@ -54,7 +55,7 @@ class Encoder:
         for sample, example in zip(samples, examples, strict=True):
             if example.get("input_ids") is not None:
                 self.adopt(sample, example)
-        self._finish([sample for sample in samples if sample.status == OK or sample.status in GAPS])
+        self.finish([sample for sample in samples if sample.status == OK or sample.status in GAPS])
         return samples
 
     def tokenize(self, rows: Sequence[Row], indices: Sequence[int]) -> list[Sample]:
@@ -67,6 +68,9 @@ class Encoder:
         """Tokens of bare text, in which a special token's name is text too."""
         encoded = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)
         return [tuple(ids) for ids in encoded["input_ids"]]
+
+    def text(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens, clean_up_tokenization_spaces=False))
 
     def adopt(self, sample: Sample, example: Row) -> None:
         """Give a tokenized sample the ids and labels that were made for it elsewhere."""
@@ -88,43 +92,25 @@ class Encoder:
 
     def rewritten(self, original: Sample, response: str, instruction: str | None = None) -> Sample:
         """A row's sample with a new last answer, masked as the original is."""
-        return replace(self._rewritten(original, response, instruction), is_rewrite=True, example=None)
+        return replace(rewritten(self, original, response, instruction), is_rewrite=True, example=None)
 
-    def _rewritten(self, original: Sample, response: str, instruction: str | None) -> Sample:
-        row = {key: value for key, value in original.row.items() if key not in ("input_ids", "labels")}
-        (ours,) = self.encode([row], [original.index])
-        alignment = Alignment(ours.ids, original.ids)
-        is_redated = self.renderer.prints_date and alignment.spans(ours.response_spans) is not None
-        if not (ours.ids and (original.ids == ours.ids[: len(original.ids)] or is_redated)):
-            return self._spliced(original, response, instruction)
-        try:
-            (sample,) = self.encode([self.renderer.rewritten(row, response, instruction)], [original.index])
-        except UnusableRow:
-            return self._spliced(original, response, instruction)
-        is_masked_otherwise = original.labels != masked(original.ids, alignment.kept(ours.labels))
-        if sample.status == OK and is_masked_otherwise:
-            sample.labels = _masked_like(original, sample)
-        if "input_ids" in original.row:
-            sample.row = _with_tokens(sample.row, sample)
-        return sample
-
-    def _spliced(self, original: Sample, response: str, instruction: str | None) -> Sample:
-        """Where only ids are known, a new answer takes the place of the old one's."""
-        if instruction is not None or original.truncated or original.status != OK:
-            return Sample(original.index, original.row, status=Status.CANNOT_REWRITE)
-        (start, stop), (answer,) = original.response_spans[-1], self.text_ids([response])
-        messages = list(original.messages)
-        messages[max(answer_places(messages), default=-1)] = {"role": "assistant", "content": response}
-        sample = replace(
-            original,
-            ids=original.ids[:start] + answer + original.ids[stop:],
-            labels=original.labels[:start] + answer + original.labels[stop:],
-            response_spans=(*original.response_spans[:-1], (start, start + len(answer))),
-            messages=messages,
-        )
-        sample.row = _with_tokens(original.row, sample)
-        self._finish([sample])
-        return sample
+    def finish(self, samples: Sequence[Sample]) -> None:
+        """Apply `max_length`, and give a row that has nothing to score its cause."""
+        if not samples:
+            return
+        for sample, asked in zip(samples, self.text_ids([each.instruction.strip() for each in samples]), strict=True):
+            limit = min(len(sample.ids), self.max_length or len(sample.ids))
+            answered = bool(sample.response_spans)
+            sample.truncated |= limit < len(sample.ids)
+            spans = ((max(start, 1), min(stop, limit)) for start, stop in sample.response_spans)
+            sample.response_spans = tuple((start, stop) for start, stop in spans if start < stop)
+            sample.instruction_ids = asked[: self.max_length]
+            answer = self.text(sample.response_ids)
+            sample.response_bytes = len(answer.encode())
+            if sample.status == OK and not asked:
+                sample.status = Status.EMPTY_INSTRUCTION
+            elif sample.status == OK and not answer.strip():
+                sample.status = Status.RESPONSE_TRUNCATED if answered and sample.truncated else Status.EMPTY_RESPONSE
 
     def _recall(self, sample: Sample, example: Row) -> bool:
         """Fill in a sample from the note that `annotation` left in its example, unless the ids have changed since."""
@@ -183,7 +169,7 @@ class Encoder:
         for place, (start, stop) in zip(answer_places(sample.messages), sample.response_spans, strict=False):
             if thought := reasoning_of(sample.messages[place]):
                 left_out = [sample.ids[position] for position in range(start, stop) if not mask[position]]
-                if thought in self.tokenizer.decode(left_out, clean_up_tokenization_spaces=False):
+                if thought in self.text(left_out):
                     mask[start:stop] = [1] * (stop - start)
         return mask
 
@@ -213,35 +199,17 @@ class Encoder:
 
     def _read_labels(self, ids: Tokens, labels: Tokens) -> tuple[tuple[Span, ...], list[Message]]:
         """The answers and the conversation, taking each labelled run for an answer."""
-        special = set(self.tokenizer.convert_tokens_to_ids(list(self.renderer.special_tokens)))
+        special = set(map(self.tokenizer.convert_tokens_to_ids, self.renderer.special_tokens))
         spans, position = [], 0
         messages: list[Message] = []
         for labelled, run in groupby(labels, lambda label: label != IGNORED):
             start, position = position, position + len(list(run))
             stop = next((place for place in range(start + 1, position) if labelled and ids[place] in special), position)
-            text = self.tokenizer.decode(ids[start:stop], skip_special_tokens=True)
+            text = self.text(ids[start:stop], skip_special_tokens=True)
             messages.append({"role": "assistant" if labelled else "user", "content": text})
             if labelled and text.strip():
                 spans.append((start, stop))
         return tuple(spans), messages[:-1] if messages[-1]["role"] == "user" else messages
-
-    def _finish(self, samples: Sequence[Sample]) -> None:
-        """Apply `max_length`, and give a row that has nothing to score its cause."""
-        if not samples:
-            return
-        for sample, asked in zip(samples, self.text_ids([each.instruction.strip() for each in samples]), strict=True):
-            limit = min(len(sample.ids), self.max_length or len(sample.ids))
-            answered = bool(sample.response_spans)
-            sample.truncated |= limit < len(sample.ids)
-            spans = ((max(start, 1), min(stop, limit)) for start, stop in sample.response_spans)
-            sample.response_spans = tuple((start, stop) for start, stop in spans if start < stop)
-            sample.instruction_ids = asked[: self.max_length]
-            answer = self.tokenizer.decode(sample.response_ids, clean_up_tokenization_spaces=False)
-            sample.response_bytes = len(answer.encode())
-            if sample.status == OK and not asked:
-                sample.status = Status.EMPTY_INSTRUCTION
-            elif sample.status == OK and not answer.strip():
-                sample.status = Status.RESPONSE_TRUNCATED if answered and sample.truncated else Status.EMPTY_RESPONSE
 
 
 def annotation(sample: Sample, length: int | None) -> list[int]:
@@ -277,20 +245,3 @@ def _with_opening(span: Span, labels: Tokens, sample: Sample) -> Span:
     while start > floor and labels[start - 1] != IGNORED:
         start -= 1
     return start, stop
-
-
-def _with_tokens(row: Row, sample: Sample) -> Row:
-    """A pre-tokenized row, brought up to date."""
-    labelled = [int(label != IGNORED) for label in sample.labels]
-    masks = {"attention_mask": [1] * len(labelled), "completion_mask": labelled, "assistant_masks": labelled}
-    tokens = {"input_ids": list(sample.ids), "labels": list(sample.labels)}
-    return row | tokens | {column: mask for column, mask in masks.items() if column in row}
-
-
-def _masked_like(original: Sample, rewrite: Sample) -> Tokens:
-    """Labels for the rewrite of a row that a script has masked in its own way."""
-    if IGNORED not in original.labels:
-        return rewrite.ids
-    start = rewrite.response_spans[-1][0]
-    kept = Alignment(original.ids, rewrite.ids[:start]).kept(original.labels)
-    return masked_within(masked(rewrite.ids, kept) + rewrite.ids[start:], rewrite.context_spans)

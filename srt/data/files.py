@@ -44,7 +44,7 @@ def load_data(source: object, options: ColumnOptions | None = None, split: str =
 
 def whole_dataset(source: object, options: ColumnOptions | None = None, split: str = "train") -> Dataset:
     dataset = load_data(source, options, split)
-    return plain(dataset if isinstance(dataset, Dataset) else load_data(list(dataset), options))
+    return plain(dataset) if isinstance(dataset, Dataset) else whole_dataset(list(dataset), options)
 
 
 def source_files(dataset: Rows) -> list[str]:
@@ -59,8 +59,8 @@ def check_output(path: Path, *inputs: str | Path | None) -> None:
     for source in filter(None, inputs):
         if path.resolve() in [file.resolve() for file in (Path(source), *data_files(source))]:
             raise ValueError(f"The output would overwrite the input, {path}. Choose another name.")
-        if path.resolve().is_relative_to(Path(source).resolve()):
-            raise ValueError(f"{path} would be read as part of the input, {source}. Write it outside that folder.")
+        if path.resolve().is_relative_to(Path(source).resolve()) or path.resolve().match(str(Path(source).resolve())):
+            raise ValueError(f"{path} would be read as part of the input, {source}. Write it elsewhere.")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -110,7 +110,7 @@ def _read_source(source: str, text_columns: Collection[str], split: str, hub_opt
     files = files_of_split(path, files, split) if path.is_dir() else files
     if len(files) > 1 and _are_parquet_shards(files):  # they may not fit in memory
         names = [str(file) for file in files]
-        dataset = load_dataset("parquet", data_files=names, split="train", streaming=bool(hub_options.get("streaming")))
+        dataset = load_dataset("parquet", data_files=names, split="train", **hub_options)
     elif len(files) == 1 and format_of(files[0]) == ".parquet":
         dataset = dataset_from(pq.read_table(files[0]))
     else:

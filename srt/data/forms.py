@@ -41,6 +41,7 @@ class Pair:
     system: str | None = None
     history: str | None = None
     further_inputs: tuple[str, ...] = ()
+    with_turns: tuple[str, ...] = ()  # those of its columns that hold turns
     needs_instruction: bool = False  # whether an input alone is a row that has lost its instruction
 
     @property
@@ -53,7 +54,7 @@ class Pair:
         return asked | dict.fromkeys(self.inputs, "input") | {self.response: "answer"}
 
     def messages(self, row: Row) -> list[Message]:
-        answer = _turns_or_none(row.get(self.response))
+        answer = self._turns(row, self.response)
         if answer and any(message["role"] == "user" for message in read_turns(answer)):  # it repeats the prompt
             messages = read_turns(answer, row.get(self.system or ""))
             for message in messages[: last_exchange(messages)[0]]:
@@ -68,19 +69,22 @@ class Pair:
 
     def rewritten(self, row: Row, response: str, instruction: str | None = None) -> Row:
         new = row | {self.response: response}
-        if turns := _turns_or_none(row.get(self.response)):
+        if turns := self._turns(row, self.response):
             new[self.response] = _stored_like(row[self.response], _reworded(turns, response, instruction))
         if instruction is None:
             return new
         new[self.instruction] = instruction
-        if turns := _turns_or_none(row.get(self.instruction)):
+        if turns := self._turns(row, self.instruction):
             new[self.instruction] = _stored_like(
                 row[self.instruction], [*turns[:-1], with_text(turns[-1], instruction)]
             )
         return new | dict.fromkeys(self.inputs, "")  # a new instruction is self-contained
 
+    def _turns(self, row: Row, column: str) -> list[Turn] | None:
+        return _turns_or_none(row.get(column)) if column in self.with_turns else None
+
     def _asked(self, row: Row) -> list[Turn]:
-        if turns := _turns_or_none(row.get(self.instruction)):
+        if turns := self._turns(row, self.instruction):
             return turns
         texts = [as_text(row.get(column)) for column in (self.instruction, *self.inputs)]
         further = [text for place, text in enumerate(texts) if place > 1 and text not in texts[:place]]
@@ -262,6 +266,11 @@ def adds_words(rows: Sequence[Row], column: str, instruction: str) -> bool:
     return not (is_wrapper or all(text.isdigit() for text, _ in pairs) or all(text in asked for text, asked in pairs))
 
 
+def _holding_turns(rows: Sequence[Row], *columns: str) -> tuple[str, ...]:
+    """An answer here and there may be a dialogue in JSON, so it takes most rows."""
+    return tuple(each for each in columns if sum(bool(_turns_or_none(row.get(each))) for row in rows) * 2 > len(rows))
+
+
 def detect_form(rows: Sequence[Row], options: ColumnOptions) -> Pair | Chat | None:
     columns = columns_of(rows)
     named = {
@@ -273,7 +282,7 @@ def detect_form(rows: Sequence[Row], options: ColumnOptions) -> Pair | Chat | No
     system = find_column(free, *SYSTEM_NAMES)
     if not named:
         if len(sides := find_columns(columns, "prompt", "completion")) == 2:
-            is_chat = any(_turns_or_none(row.get(side)) for row in rows for side in sides)
+            is_chat = _holding_turns(rows, *sides)
             return Chat(sides, system) if is_chat else Completion(sides[0], sides[1], system=system)
         if chat := find_column(columns, *CHAT_NAMES):
             return Chat((chat,), system)
@@ -283,8 +292,8 @@ def detect_form(rows: Sequence[Row], options: ColumnOptions) -> Pair | Chat | No
     if not response:
         return None
     if not instruction:
-        has_turns = any(_turns_or_none(row.get(response)) for row in rows)
-        return Pair(response, response, system=system) if has_turns else None
+        with_turns = _holding_turns(rows, response)
+        return Pair(response, response, system=system, with_turns=with_turns) if with_turns else None
     free = [column for column in free if column != instruction]
     # Beside a general instruction, the question is what it applies to.
     questions = find_columns(free, *QUESTION_NAMES)[:1] if find_column([instruction], "instruction") else ()
@@ -298,5 +307,6 @@ def detect_form(rows: Sequence[Row], options: ColumnOptions) -> Pair | Chat | No
         system=system,
         history=find_column(free, "history"),
         further_inputs=inputs[1:],
+        with_turns=_holding_turns(rows, instruction, response),
         needs_instruction=not questions and blanks * 2 < len(rows),
     )

@@ -92,13 +92,11 @@ def read_tools(value: object) -> list[dict[str, Any]]:
 
 
 def are_turns(value: object) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(
-            isinstance(each, dict) and _written_role(each) and _key(each, _CONTENT_KEYS + _CALL_KEYS) for each in value
-        )
-    )
+    """Whether a value is a conversation, and not some other list of objects."""
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        return False
+    roles = {_ROLES.get(role, role) for role in map(_written_role, value)}
+    return bool(roles & {"user", "assistant"}) and "" not in roles
 
 
 def text_in(content: object) -> str:

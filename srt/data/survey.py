@@ -115,7 +115,7 @@ def describe_row(sample: Sample, encoder: Encoder) -> str:
     parts = []
     tokens = list(zip(sample.ids, sample.labels, strict=True))[: encoder.max_length]
     for is_trained, run in groupby(tokens, lambda token: token[1] != IGNORED):
-        text = encoder.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        text = encoder.text([token for token, _ in run])
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
         text = "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)

@@ -1,7 +1,7 @@
 """Rows into a `Dataset` and out again, with every value as it was."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, IterableDataset, Json
@@ -12,6 +12,8 @@ from srt.data.sample import Row
 from srt.data.values import JSON, MAX_DEPTH, as_json, as_text, is_too_deep
 
 Rows: TypeAlias = Dataset | IterableDataset
+
+SameRows = TypeVar("SameRows", bound=Rows)
 
 _PREVIEW_ROWS = 64
 
@@ -43,8 +45,8 @@ def dataset_of(rows: Sequence[object], text_columns: Collection[str] = ()) -> Da
 
 def dataset_from(table: pa.Table) -> Dataset:
     features = Features.from_arrow_schema(table.schema)
-    exact = Features({name: _ExactJson() if isinstance(each, Json) else each for name, each in features.items()})
-    return Dataset(InMemoryTable(table), DatasetInfo(features=exact))
+    features.update({name: _ExactJson() for name, each in features.items() if isinstance(each, Json)})
+    return Dataset(InMemoryTable(table), DatasetInfo(features=features))
 
 
 def with_columns(dataset: Dataset, arrays: dict[str, pa.Array]) -> Dataset:
@@ -65,10 +67,10 @@ def preview(dataset: Rows) -> list[Row]:
     return list(plain(dataset).take(count))
 
 
-def plain(dataset: Rows) -> Rows:
+def plain(dataset: SameRows) -> SameRows:
     """The data set as Python values, even if a script has asked it for tensors."""
     is_transformed = isinstance(dataset, Dataset) and dataset.format["type"] == "custom"
-    return dataset if is_transformed else dataset.with_format(None)
+    return dataset if is_transformed else cast(SameRows, dataset.with_format(None))
 
 
 def rows_at(dataset: Dataset, positions: Iterable[int]) -> list[Row]:

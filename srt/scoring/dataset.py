@@ -125,7 +125,7 @@ def _encoder(
 ) -> Encoder:
     if max_length is not None and max_length < 2:
         raise ValueError(f"`max_length` must be 2 or more, not {max_length}.")
-    name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.config.name_or_path
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else str(model.config.name_or_path)
     return encoder_for(
         dataset,
         tokenizer or load_tokenizer(name),

@@ -89,7 +89,7 @@ class Student:
     def rounding(self) -> float:
         """About how far this model's arithmetic moves a mean loss."""
         with self.autocast():
-            is_fp32 = compute_dtype(self.language_model.get_input_embeddings().weight) == torch.float32
+            is_fp32 = compute_dtype(next(self.language_model.get_input_embeddings().parameters())) == torch.float32
         return 1e-4 if is_fp32 and not getattr(self.language_model, "is_quantized", False) else 0.03
 
     @contextmanager

@@ -4,9 +4,10 @@ TRL hands a template the turns as they are, so it may train on `human` headers, 
 A script may also have changed TRL's ids or labels on purpose. Making TRL's version again tells the two apart.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -79,7 +80,8 @@ def as_trl_reads(row: Row, encoder: Encoder) -> tuple[Tokens, Tokens]:
             sides = [form.turns(row, column) for column in form.columns]
             turns = [{names.get(key, key): value for key, value in turn.items()} for side in sides for turn in side]
             settings = {"chat_template": encoder.renderer.chat_template, "tools": from_cell(row.get("tools")) or None}
-            apply = partial(tokenizer.apply_chat_template, **settings | (row.get("chat_template_kwargs") or {}))
+            apply: Callable[..., Any] = tokenizer.apply_chat_template
+            apply = partial(apply, **settings | (row.get("chat_template_kwargs") or {}))
             whole = apply(turns, return_dict=True, return_assistant_tokens_mask=encoder.assistant_only_loss)
             if len(sides) == 2:
                 prompt = apply(turns[: len(sides[0])], add_generation_prompt=True, return_dict=False)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from datasets import Dataset
@@ -50,14 +50,14 @@ class TrainingData:
 
     def checked_processor(self, formatting: Formatting) -> Processor:
         """Try the rows on the tokenizer, before the model is loaded. Returns the processor to train with."""
-        encoder = self._encoder(self._rows, formatting)
+        encoder = self._encoder(self._given, formatting)
         renderer = encoder.renderer
         if self.args.chat_template_path:  # TRL is about to replace the template
             if renderer.is_plain and type(renderer.schema.form) is Pair:
                 raise ValueError("`chat_template_path` applies to conversations. Convert the rows to `messages` first.")
             return formatting.processor
         if renderer.is_plain or not self.args.assistant_only_loss:  # TRL may yet swap in a template for training
-            check_usable(sample_rows(self._rows, encoder))
+            check_usable(sample_rows(self._given, encoder))
         if not renderer.is_plain:
             return formatting.processor
         # It is saved with the model, which then gets its prompts in the form it was trained on.
@@ -67,7 +67,7 @@ class TrainingData:
 
     def prepare(self, source: object, formatting: Formatting, packing: bool, by_trl: Callable[[Rows], Rows]) -> Rows:
         """A training or evaluation set, tokenized. `by_trl` is TRL's own preparation."""
-        dataset, args = self._rows if source is self.raw else load_data(source, self.columns), self.args
+        dataset, args = self._given if source is self.raw else load_data(source, self.columns), self.args
         if "input_ids" in preview(dataset)[0]:
             return by_trl(numbered(dataset))
         try:
@@ -90,10 +90,9 @@ class TrainingData:
                 "Packed rows can't be told apart. Pass the raw rows as SRTCallback(trainer, train_dataset=...)."
             )
         if not prepared_by_us:
+            put_right = self._repacked if self.args.packing else self._corrected
             with self.args.main_process_first():
-                prepared = (
-                    self._repacked(prepared, formatting) if self.args.packing else self._corrected(prepared, formatting)
-                )
+                prepared = put_right(prepared, formatting)
         self._adopted, self._prepared_by_us = prepared, prepared_by_us
         return prepared
 
@@ -107,8 +106,8 @@ class TrainingData:
             encoder = self._encoder(rows, formatting, context)
             if self.args.packing or (self._prepared_by_us and is_unchanged and not isinstance(rows, Dataset)):
                 pool = Pool(rows, encoder)
-            elif (indices := self._match(prepared, encoder)) is not None:
-                pool = Pool(rows, encoder, prepared, indices)
+            elif isinstance(rows, Dataset) and (indices := self._match(rows, prepared, encoder)) is not None:
+                pool = Pool(rows, encoder, cast(Dataset, prepared), indices)
         if pool is None:
             cause = (
                 "No raw `train_dataset` was given"
@@ -122,38 +121,42 @@ class TrainingData:
 
     def _corrected(self, prepared: Rows, formatting: Formatting) -> Rows:
         """TRL's rows, with ours in place of any that it misread."""
-        encoder = self._encoder(prepared if self._rows is None else self._rows, formatting)
-        indices = self._match(prepared, encoder)
-        if indices is None:
-            encoder = self._encoder(prepared, formatting)
+        rows, args = prepared if self._rows is None else self._rows, self.args
+        encoder = self._encoder(rows, formatting)  # this refuses data with no instruction and answer
         is_transformed = isinstance(prepared, Dataset) and prepared.format["type"] == "custom"
-        if is_transformed or not _may_be_misread(encoder):
+        if is_transformed or not _may_be_misread(encoder) or "input_ids" not in columns_of(preview(prepared)):
             return prepared
-        check_usable(sample_rows(prepared if indices is None else self._rows, encoder))
-        correction = Correction(encoder) if indices is None else Correction(encoder, plain(self._rows), indices)
-        corrected = with_tokens(prepared, correction, self.args.max_length, self.args.dataset_num_proc)
-        return (
-            corrected.remove_columns(INDEX_COLUMN) if indices is None and isinstance(corrected, Dataset) else corrected
-        )
+        if isinstance(self._rows, Dataset) and (indices := self._match(self._rows, prepared, encoder)) is not None:
+            check_usable(sample_rows(rows, encoder))
+            correction = Correction(encoder, plain(self._rows), indices)
+            return with_tokens(prepared, correction, args.max_length, args.dataset_num_proc)
+        correction = Correction(self._encoder(prepared, formatting))
+        return with_tokens(prepared, correction, args.max_length, args.dataset_num_proc).remove_columns(INDEX_COLUMN)
 
     def _repacked(self, packed: Rows, formatting: Formatting) -> Rows:
-        rows, args = self._rows, self.args
+        """Packed rows can't be mended one by one, so they are packed again if TRL has misread any."""
+        rows, args = self._given, self.args
         encoder = self._encoder(rows, formatting)
         if not _may_be_misread(encoder) or (isinstance(rows, Dataset) and not is_misread(rows, encoder)):
             return packed
         check_usable(sample_rows(rows, encoder))
-        rows = tokenized(rows, encoder, None, args.dataset_num_proc).select_columns(["input_ids", "labels"])
-        rows = rows.shuffle(seed=args.seed) if args.shuffle_dataset else rows
-        return pack_dataset(rows, args.max_length, args.packing_strategy)
+        tokens: Any = tokenized(rows, encoder, None, args.dataset_num_proc).select_columns(["input_ids", "labels"])
+        tokens = tokens.shuffle(seed=args.seed) if args.shuffle_dataset else tokens
+        return pack_dataset(tokens, cast(int, args.max_length), args.packing_strategy)
 
-    def _match(self, prepared: Rows, encoder: Encoder) -> np.ndarray | None:
-        if not (isinstance(self._rows, Dataset) and isinstance(prepared, Dataset)):
+    def _match(self, rows: Dataset, prepared: Rows, encoder: Encoder) -> np.ndarray | None:
+        if not isinstance(prepared, Dataset):
             return None
         try:
             own_schema = Schema.detect(preview(prepared), self.columns, self.args.dataset_text_field)
         except UnknownFormError:
             own_schema = None
-        return match_rows(self._rows, prepared, encoder, own_schema)
+        return match_rows(rows, prepared, encoder, own_schema)
+
+    @property
+    def _given(self) -> Rows:
+        assert self._rows is not None, "only a callback can be without the user's rows"
+        return self._rows
 
     def _encoder(self, dataset: Rows, formatting: Formatting, context: int | None = None) -> Encoder:
         return encoder_for(

@@ -37,12 +37,14 @@ class Pool:
         self.source, self.encoder = plain(source), encoder
         self.prepared = None if prepared is None else plain(prepared)
         self.is_stream = not isinstance(source, Dataset)
-        self.indices = np.arange(0 if self.is_stream else len(source), dtype=np.int32) if indices is None else indices
+        self.indices = (
+            np.arange(0 if self.is_stream else len(self._table), dtype=np.int32) if indices is None else indices
+        )
 
     def at(self, positions: Sequence[int] | np.ndarray) -> list[Sample]:
         indices = self.indices[positions].tolist()
         examples = None if self.prepared is None else rows_at(self.prepared, positions)
-        return self.encoder.encode(rows_at(self.source, indices), indices, examples)
+        return self.encoder.encode(rows_at(self._table, indices), indices, examples)
 
     def stream(self) -> Iterator[Sample]:
         rows, start = iter(self.source), 0
@@ -57,17 +59,17 @@ class Pool:
         return self.at(spread_positions(len(self.indices), count))
 
     def token_counts(self) -> np.ndarray:
-        return np.fromiter((len(ids) for ids in source_ids(self.source, self.encoder)), np.int32)
+        return np.fromiter((len(ids) for ids in source_ids(self._table, self.encoder)), np.int32)
 
     def dropped(self) -> list[Sample]:
         """The rows that preparation has dropped as unusable, but not those that a script left out on purpose."""
-        return self.encoder.encode(rows_at(self.source, self._dropped_indices), self._dropped_indices)
+        return self.encoder.encode(rows_at(self._table, self._dropped_indices), self._dropped_indices)
 
     @cached_property
     def _dropped_indices(self) -> list[int]:
-        missing = [] if self.is_stream else np.setdiff1d(np.arange(len(self.source)), self.indices).tolist()
+        missing = [] if self.is_stream else np.setdiff1d(np.arange(len(self._table)), self.indices).tolist()
         chunks = (missing[start : start + _CHUNK_ROWS] for start in range(0, len(missing), _CHUNK_ROWS))
-        samples = (sample for chunk in chunks for sample in self.encoder.encode(rows_at(self.source, chunk), chunk))
+        samples = (sample for chunk in chunks for sample in self.encoder.encode(rows_at(self._table, chunk), chunk))
         limit = self.encoder.max_length
         return [sample.index for sample in samples if sample.status != OK and not has_a_place(sample, limit)]
 
@@ -90,13 +92,18 @@ class Pool:
         if self.is_stream:
             return entries
         indices = np.union1d(self.indices, np.array(self._dropped_indices, dtype=np.int32))
-        save_rows(self.source, indices, self.digest(), folder)
+        save_rows(self._table, indices, self.digest(), folder)
         return entries | {"pool": {"rows": len(indices), "digest": self.digest()}}
 
     def digest(self) -> str:
         return self._digest
 
+    @property
+    def _table(self) -> Dataset:
+        assert isinstance(self.source, Dataset), "a stream has no positions"
+        return self.source
+
     @cached_property
     def _digest(self) -> str:
-        chunks = [preview(self.source)] if self.is_stream else self.source.iter(_CHUNK_ROWS)
+        chunks = [preview(self.source)] if self.is_stream else self._table.iter(_CHUNK_ROWS)
         return digest([digest(chunks), zlib.crc32(self.indices.astype(np.int32).tobytes())])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from datasets import Dataset, IterableDataset
 
@@ -29,7 +30,7 @@ def tokenized(dataset: Rows, encoder: Encoder, max_length: int | None, processes
 
 def with_tokens(dataset: Rows, tokenize: Tokenize, max_length: int | None, processes: int | None) -> Rows:
     """The data set with ids and labels. Like TRL, it drops rows that have no label left."""
-    settings = {"num_proc": processes, "desc": "Tokenizing"} if isinstance(dataset, Dataset) else {}
+    settings: dict[str, Any] = {"num_proc": processes, "desc": "Tokenizing"} if isinstance(dataset, Dataset) else {}
     dataset = plain(dataset).map(partial(_columns, tokenize, max_length), batched=True, with_indices=True, **settings)
     if isinstance(dataset, IterableDataset):
         return dataset.filter(lambda row: bool(row["labels"]))
