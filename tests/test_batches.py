@@ -92,6 +92,15 @@ def test_a_scripts_mask_outlasts_the_correction(keeps_columns):
     assert ROWS[3]["output"] in trained and ASKED not in trained and SYSTEM not in trained
 
 
+@pytest.mark.parametrize("roles", [("human", "gpt"), ("user", "assistant")])
+def test_rows_that_trl_renders_as_nothing_come_back(roles):
+    rows = [{"conversations": sharegpt(*zip(roles, (ASKED, WRONG), strict=True))}]
+    rows += [{"conversations": sharegpt(("human", row["instruction"]), ("gpt", row["output"]))} for row in ROWS[1:]]
+    words = words_with("qwen3")
+    pool = pool_of(built("stock", Dataset.from_list(rows), words).train_dataset, words, Dataset.from_list(rows))
+    assert [(each.index, each.status) for each in pool.reference()] == [(index, "ok") for index in range(8)]
+
+
 @pytest.mark.parametrize("door", ["trainer", "callback"])
 def test_a_tokenized_row_can_be_left_out(door):
     words = words_with("llama3")

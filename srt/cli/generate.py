@@ -19,7 +19,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    output = claim_output(flags, flags.data, flags.model)
+    output = claim_output(flags, flags.data, model=flags.model)
     data = read_data(flags)
     from srt.evaluation.answers import Answerer
     from srt.evaluation.formats import task_for

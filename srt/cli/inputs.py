@@ -31,13 +31,17 @@ def read_data(flags: Namespace) -> "Dataset":
     return data
 
 
-def claim_output(flags: Namespace, *inputs: str | Path) -> "Output":
-    """The place for a command's rows. It is refused now if writing there would destroy anything."""
+def claim_output(flags: Namespace, *inputs: str | Path, model: str | None = None) -> "Output":
+    """The place for a command's rows. It is refused now if writing there would destroy anything.
+
+    With `model`, another model's output counts as another command's.
+    """
     from srt.data.files import check_output
     from srt.data.outputs import Output
 
     check_output(flags.output, *inputs)
-    return Output(flags.output, (flags.command, *(str(Path(each).resolve()) for each in inputs)), flags.overwrite)
+    subjects = (str(Path(each).resolve()) for each in (*inputs, model) if each)
+    return Output(flags.output, (flags.command, *subjects), flags.overwrite)
 
 
 def read_teacher(flags: Namespace) -> TeacherOptions:

@@ -33,7 +33,7 @@ class Layout:
             if (bias := self._biases.get(key)) is None:
                 visible = self.tree.visible(band, window).to(like.device)
                 bias = like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0.0)[:, None, None]
-            if not self._is_frugal:
+            if not self.is_frugal:
                 self._biases[key] = bias
             yield bias
 
@@ -41,12 +41,12 @@ class Layout:
         """Each band's keys or values, from those of all tokens."""
         places = [band.keys for band in self.tree.bands]
         # One gather and one split for all bands: gathering for each would allocate a whole gradient for each.
-        for group in [[each] for each in places] if self._is_frugal else [places]:
+        for group in [[each] for each in places] if self.is_frugal else [places]:
             wanted = torch.cat([each.flatten() for each in group]).to(states.device)
             yield from _by_band(states.index_select(0, wanted), group)
 
     @property
-    def _is_frugal(self) -> bool:
+    def is_frugal(self) -> bool:
         """Masks and gathered keys grow with the square of a row's length. Only a backward pass needs all at once."""
         return not torch.is_grad_enabled() and self._longest > _MOST_KEYS_KEPT
 
@@ -79,13 +79,14 @@ def tree_attention(
     places = [band.queries for band in srt_layout.tree.bands]
     queries = _by_band(query[0].transpose(0, 1).unflatten(1, (-1, groups)), places)
     keys, values = (srt_layout.gathered(states[0].transpose(0, 1)) for states in (key, value))
-    # In half precision, a CPU's fused kernel is slower than two products, but over long rows it saves training memory.
+    # In half precision, a CPU's fused kernel is slower than two products, but over long rows it saves memory.
     is_fused_faster = value.device.type != "cpu" or value.dtype == torch.float32
+    saves_memory = torch.is_grad_enabled() or srt_layout.is_frugal
     outputs = []
     with sdpa_kernel(_BACKENDS):
         for q, k, v, bias in zip(queries, keys, values, srt_layout.biases(sliding_window, value), strict=True):
             shape = (len(bias), key.shape[1], groups, *bias.shape[-2:])  # blocks, key heads, groups, tokens, keys
-            if softcap is None and (is_fused_faster or (torch.is_grad_enabled() and k.shape[1] > FEW_KEYS)):
+            if softcap is None and (is_fused_faster or (saves_memory and k.shape[1] > FEW_KEYS)):
                 k, v = (states[:, None].expand(-1, groups, -1, -1) for states in (k, v))
                 mask = bias.expand(-1, shape[1], -1, -1, -1).flatten(0, 1)
                 output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)

@@ -113,7 +113,9 @@ def _bands(subtree_end: torch.Tensor, device: torch.device) -> list[Band]:
     by_shape = defaultdict(list)
     for queries in torch.arange(len(subtree_end)).split(width):
         keys = (subtree_end[: queries[-1] + 1] > queries[0]).nonzero().squeeze(1).int()
-        filled = torch.nn.functional.pad(keys, (0, -len(keys) % _ROUND_TO))
+        # Ever larger blocks would each need fresh memory, so a long row's come in a few sizes too.
+        step = max(_ROUND_TO, 2 ** len(keys).bit_length() // 32)
+        filled = torch.nn.functional.pad(keys, (0, -len(keys) % step))
         apart = int(queries[0]) if len(filled) > FEW_KEYS else None  # a batch of large blocks would only cost memory
         by_shape[len(queries), len(filled), apart].append((queries, filled, torch.tensor(len(keys))))
     return [

@@ -10,16 +10,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
 from srt.data.chat import TEMPLATE_ERRORS
 from srt.data.encoding import Encoder, labels_of
 from srt.data.forms import Chat, Completion, Schema
-from srt.data.sample import Row, Sample, Status, Tokens, UnusableRow, shared_length
+from srt.data.sample import IGNORED, Row, Sample, Status, Tokens, UnusableRow, shared_length
 from srt.data.tables import plain, rows_at, rows_of
 from srt.data.tokens import Alignment, masked, masked_within
 from srt.data.values import as_text, from_cell
-from srt.training.prepare import INDEX_COLUMN
+from srt.training.prepare import INDEX_COLUMN, has_a_place, token_columns
 
 _CHUNK_ROWS = 1000
 _MISREAD = (
@@ -92,6 +92,21 @@ def as_trl_reads(row: Row, encoder: Encoder) -> tuple[Tokens, Tokens]:
         return (), ()
     unlabelled = 0 if encoder.completion_only_loss is False else shared_length(prompt, ids)
     return tuple(ids), masked_within(masked(tuple(ids), mask), [(0, unlabelled)])
+
+
+def with_lost_rows(corrected: Dataset, raw: Dataset, present: np.ndarray, encoder: Encoder) -> Dataset:
+    """Bring back the conversations in which TRL found nothing to train on, but none that a script took out."""
+    missing = np.setdiff1d(np.arange(len(raw)), present).tolist()
+    if not missing or not isinstance(encoder.renderer.schema.form, Chat) or "input_ids" in raw.column_names:
+        return corrected
+    limit, rows = encoder.max_length, zip(missing, _rows(raw.select(missing)), strict=True)
+    lost = [index for index, row in rows if set(as_trl_reads(row, encoder)[1][:limit]) <= {IGNORED}]
+    samples = [each for each in encoder.tokenize(rows_at(raw, lost), lost) if has_a_place(each, limit)]
+    if not samples:
+        return corrected
+    columns = token_columns(samples, limit)
+    found = Dataset.from_dict(columns, corrected.select_columns(list(columns)).features)
+    return concatenate_datasets([corrected, found])
 
 
 def is_misread(raw: Dataset, encoder: Encoder) -> bool:

@@ -19,7 +19,7 @@ from srt.data.sample import OK, Row
 from srt.data.survey import check_usable, describe_lengths, describe_reading, describe_row, encoder_for, sample_rows
 from srt.data.tables import Rows, plain, preview
 from srt.options import ColumnOptions
-from srt.training.adoption import Correction, is_misread, match_rows
+from srt.training.adoption import Correction, is_misread, match_rows, with_lost_rows
 from srt.training.pool import Pool
 from srt.training.prepare import INDEX_COLUMN, numbered, tokenized, with_tokens
 
@@ -124,12 +124,16 @@ class TrainingData:
         rows, args = prepared if self._rows is None else self._rows, self.args
         encoder = self._encoder(rows, formatting)  # this refuses data with no instruction and answer
         is_transformed = isinstance(prepared, Dataset) and prepared.format["type"] == "custom"
-        if is_transformed or not _may_be_misread(encoder) or "input_ids" not in columns_of(preview(prepared)):
+        first = preview(prepared)
+        if is_transformed or not _may_be_misread(encoder) or (first and "input_ids" not in first[0]):
             return prepared
+        if not first and self._rows is not None:  # a template that knows none of the roles has left TRL nothing
+            return self.prepare(self.raw, formatting, packing=False, by_trl=lambda rows: rows)
         if isinstance(self._rows, Dataset) and (indices := self._match(self._rows, prepared, encoder)) is not None:
             check_usable(sample_rows(rows, encoder))
             correction = Correction(encoder, plain(self._rows), indices)
-            return with_tokens(prepared, correction, args.max_length, args.dataset_num_proc)
+            corrected = with_tokens(prepared, correction, args.max_length, args.dataset_num_proc)
+            return with_lost_rows(cast(Dataset, corrected), plain(self._rows), indices, encoder)
         correction = Correction(self._encoder(prepared, formatting))
         return with_tokens(prepared, correction, args.max_length, args.dataset_num_proc).remove_columns(INDEX_COLUMN)
 

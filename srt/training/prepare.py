@@ -39,7 +39,10 @@ def with_tokens(dataset: Rows, tokenize: Tokenize, max_length: int | None, proce
 
 
 def _columns(tokenize: Tokenize, max_length: int | None, batch: dict[str, list], indices: list[int]) -> Row:
-    samples = tokenize(rows_of(dict(batch)), indices)
+    return token_columns(tokenize(rows_of(dict(batch)), indices), max_length)
+
+
+def token_columns(samples: Sequence[Sample], max_length: int | None) -> dict[str, list]:
     return {
         "input_ids": [list(sample.ids[:max_length]) for sample in samples],
         "labels": [list(sample.labels[:max_length]) if has_a_place(sample, max_length) else [] for sample in samples],
