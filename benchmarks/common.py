@@ -3,15 +3,20 @@
 import argparse
 import json
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pools
+import real_pools
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import srt
+from srt.kernels.head import TrainingHead
+from srt.kernels.tree import Query, TokenTree
+from srt.scoring.student import Student
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "### Instruction:\n{}\n\n### Response:\n"
@@ -76,6 +81,29 @@ def held_out_loss(model, data, tokenizer) -> dict:
     scored = srt.score(model, rows, tokenizer, ifd_only=True, max_length=512).to_pandas().dropna(subset="loss_response")
     loss, tokens = scored["loss_response"], scored["response_tokens"]
     return {"loss_tokens": float((loss * tokens).sum() / tokens.sum()), "loss_rows": float(loss.mean())}
+
+
+def exact_match(model, data, tokenizer) -> dict:
+    """On 40 rows of each task that no pool draws from. Greedy decoding takes each likeliest token."""
+    rows, hits = real_pools.tasks(data, 340, 380), set()
+    texts = [
+        (place, PROMPT.format(pools.prompt_of(row)), each) for place, row in enumerate(rows) for each in row["accepted"]
+    ]
+    queries = {
+        Query.of(
+            tuple(tokenizer(prompt)["input_ids"]), tuple(tokenizer(answer + tokenizer.eos_token)["input_ids"])
+        ): place
+        for place, prompt, answer in texts
+    }
+    reader, asked = Student(model.eval()), list(queries)
+    with torch.no_grad(), reader.packing():
+        for start in range(0, len(asked), 64):
+            tree = TokenTree.build(asked[start : start + 64], reader.device)
+            is_likeliest = reader.predict(tree, TrainingHead.apply)[2].cpu().numpy()
+            answers = zip(asked[start : start + 64], tree.answers, strict=True)
+            hits |= {queries[query] for query, tokens in answers if is_likeliest[tokens].all()}
+    by_task = Counter(rows[place]["category"] for place in hits)
+    return {"exact_match": len(hits) / len(rows), "hits_by_task": by_task}
 
 
 class Results:

@@ -1,120 +1,151 @@
-"""What each policy trains on, and what the student learns from it, over whole online runs.
+"""What the checks reject, and what the student learns, over whole online runs.
 
     python benchmarks/selection.py DATA [--only PREFIX ...]
 
-The gate was tuned on the last rows of each source. These runs use the first, or for clean Chinese the next.
-Times are processor time, so run it with OMP_NUM_THREADS=1.
+The checks were tuned on other rows of each source, which `--tuning` selects. Times are processor time, so run it with
+OMP_NUM_THREADS=1.
 """
 
-import random
 import time
 from collections import Counter, defaultdict
-from contextlib import nullcontext
-from unittest.mock import patch
+from functools import partial
 
 import common
 import pools
-from trl import SFTConfig, SFTTrainer
+import real_pools
+from datasets import Dataset
 
 from srt import SRTConfig, SRTTrainer
-from srt.scoring.scores import Scores
-from srt.scoring.screen import Decoys, Screen
 
-LARGE, SMALL = 640, 256
 SEEDS = (0, 1, 2)
-CLEAN_POOLS = ("gsm8k", "korean", "chinese", "two_labels", "chatml", "one_word", "long_context", "system_prompt")
-ARMS = {
-    "calibrated": {},
-    "top_ifd": {"selection_policy": "top_ifd"},
-    "random": {"selection_policy": "random"},
-    "gate_then_random": {"policy": lambda candidates: [random.random() for _ in candidates]},
-    "longest": {"selection_policy": "random", "policy": lambda rows: [len(each.sample.response_ids) for each in rows]},
-    "defaults": {"keep_ratio": 1.0},
-}
+CLEAN_POOLS = (
+    *("alpaca", "dolly", "gsm8k", "korean", "chinese"),
+    *("two_labels", "chatml", "one_word", "long_context", "system_prompt"),
+)
+TASK_SETTINGS = {"per_device_train_batch_size": 16, "learning_rate": 1e-3}
+OFF = {"curation_mode": "off"}
 
 
-def pool(data, source, size, junk=0.0, kinds=pools.JUNK, seed=0, extra=()):
-    is_chat = source in ("chatml", "system_prompt")
-    rows = pools.source_rows(data, "alpaca" if is_chat else source)[seed * size : (seed + 1) * size - len(extra)]
-    foreign = pools.source_rows(data, "alpaca" if source in ("chinese", "korean") else "chinese")
-    rows = pools.plant(rows, junk, kinds, foreign, seed) + list(extra)
-    system = pools.SYSTEM_PROMPT if source == "system_prompt" else None
-    return [pools.as_messages(row, system) for row in rows] if source in ("chatml", "system_prompt") else rows
+class Pools:
+    """Each seed has rows of its own, where the source has enough."""
+
+    def __init__(self, data, is_tuning):
+        self.data, self.is_tuning = data, is_tuning
+
+    def planted(self, source, size, seed, junk=0.0, kinds=pools.JUNK):
+        is_chat = source in ("chatml", "system_prompt")
+        rows = pools.source_rows(self.data, "alpaca" if is_chat else source)
+        rows = rows[::-1] if self.is_tuning else rows
+        rows = rows[min(seed * size, max(0, len(rows) - size)) :][:size]
+        foreign = pools.source_rows(self.data, "alpaca" if source in ("chinese", "korean") else "chinese")
+        rows = pools.plant(rows, junk, kinds, foreign, seed)
+        system = pools.SYSTEM_PROMPT if source == "system_prompt" else None
+        return [pools.as_messages(row, system) for row in rows] if is_chat else rows
+
+    def junk_first(self, seed):
+        rows = sorted(self.planted("alpaca", 240, seed, 0.4), key=lambda row: row["kind"] == "clean")
+        return Dataset.from_list(rows).to_iterable_dataset()
+
+    def chats(self, seed):
+        return real_pools.chats(self.data, 2000 + 500 * seed if self.is_tuning else 500 * seed, 300, 0.05, seed)
+
+    def minorities(self, seed):
+        start = 100 if self.is_tuning else 24 * seed
+        tasks = [row for task in real_pools.MINORITIES for row in real_pools.minority(self.data, task, start, 24)]
+        return self.planted("alpaca", 144, seed) + tasks
+
+    def tasks(self, seed, wrong=0.0):
+        return real_pools.mislabel(
+            real_pools.tasks(self.data, *((200, 300) if self.is_tuning else (0, 100))), wrong, seed
+        )
+
+    def only_right(self, seed):
+        return [row for row in self.tasks(seed, 0.3) if row["kind"] == "clean"]
 
 
-def unscored(_, samples, *__):
-    """Arms that ignore scores aren't charged for them."""
-    return [Scores.of(sample, [1.0] * 4) for sample in samples], [None] * len(samples), Decoys()
+def run(data, make_rows, seed, model=common.STUDENT, measure=None, **options):
+    rows, tokenizer, student = make_rows(), common.tokenizer(model), common.student(model)
+    started = time.process_time()
+    config = SRTConfig(**common.settings(seed=seed, **options))
+    trainer = SRTTrainer(student, config, train_dataset=rows, processing_class=tokenizer, peft_config=common.lora())
+    trainer.train()
+    result, rows = {"seconds": time.process_time() - started, "folder": config.output_dir}, list(rows)
+    kinds, categories = defaultdict(Counter), defaultdict(Counter)
+    for decision in common.log(trainer):
+        row = rows[decision["index"]]
+        outcome = decision["cause"] if decision["reason"] == "misaligned" else decision["reason"]
+        kinds[row["kind"]][outcome] += 1
+        if row["kind"] == "clean":
+            categories[row.get("category", "")][outcome] += 1
+    result |= {"kinds": kinds, "categories": categories}
+    return result | (measure(trainer.model, data, tokenizer) if measure else {})
 
 
-def run(data, source, arm, size=SMALL, seed=0, evaluate=False, **planting):
-    rows = pool(data, source, size, seed=seed, **planting)
-    tokenizer = common.tokenizer(common.STUDENT + ("-Instruct" if source == "chatml" else ""))
-    options = {"keep_ratio": 0.25} | ARMS.get(arm, {})
-    policy = options.pop("policy", None)
-    parts = {"processing_class": tokenizer, "peft_config": common.lora()}
-    model, started = common.student(), time.process_time()
-    if arm == "stock":
-        config = SFTConfig(**common.settings(seed=seed, padding_free=True))
-        trainer = SFTTrainer(model, config, train_dataset=common.completions(rows), **parts)
-    else:
-        config = SRTConfig(**common.settings(seed=seed, **options))
-        trainer = SRTTrainer(model, config, train_dataset=rows, policy=policy, **parts)
-    with patch.object(Screen, "measure", unscored) if arm in ("random", "longest") else nullcontext():
-        trainer.train()
-
-    result = {"seconds": time.process_time() - started, "places": len(rows) * options["keep_ratio"]}
-    if evaluate:
-        result |= common.held_out_loss(trainer.model, data, tokenizer)
-    if arm != "stock":
-        decisions = common.log(trainer)
-        kinds, categories = defaultdict(Counter), defaultdict(Counter)
-        for decision in decisions:
-            row = rows[decision["index"]]
-            kinds[row["kind"]][decision["reason"]] += 1
-            categories[row.get("category", "")][decision["reason"]] += 1
-        kept = [decision for decision in decisions if decision["decision"] == "kept"]
-        result |= {"kinds": kinds, "categories": categories, "tokens": sum(each["response_tokens"] for each in kept)}
-    return result
-
-
-def plan():
-    """Each run's name and arguments."""
+def plan(pool):
+    """Each run's name, rows, seed and settings."""
+    on_tasks = TASK_SETTINGS | {"measure": common.exact_match}
+    on_alpaca = {"measure": common.held_out_loss}
+    instruct = {"model": common.STUDENT + "-Instruct"}
     for seed in SEEDS:
-        for arm in ("calibrated", "random", "top_ifd", "gate_then_random", "longest"):
-            yield f"noisy-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {"junk": 0.3}
-        for arm in ("calibrated", "random"):
-            yield f"clean-alpaca-{arm}-{seed}", ("alpaca", arm, LARGE, seed, True), {}
-        yield f"fitting-{seed}", ("alpaca", "calibrated", LARGE, seed), {"extra": pools.fitting_refusals()[:32]}
-    yield "clean-dolly", ("dolly", "calibrated", LARGE), {}
-    for source in CLEAN_POOLS:
-        yield f"clean-{source}", (source, "calibrated", SMALL, int(source == "chinese")), {}
-    for source, size in (("dolly", 480), ("gsm8k", 320)):
-        for arm in ("calibrated", "top_ifd"):
-            yield f"noisy-{source}-{arm}", (source, arm, size), {"junk": 0.3}
-    for source in ("korean", "chinese", "chatml"):
-        yield f"blind-{source}", (source, "calibrated"), {"junk": 0.3}
-    yield (
-        "hard-kinds",
-        ("alpaca", "calibrated", 320),
-        {"junk": 0.24, "kinds": pools.HARD_JUNK, "extra": pools.wrong_language()},
-    )
-    yield "hard-60", ("alpaca", "calibrated"), {"junk": 0.6}
-    yield "hard-alike", ("alike", "calibrated"), {"junk": 0.3}
-    for name, junk in (("clean", 0.0), ("noisy", 0.3)):
-        for arm in ("defaults", "stock"):
-            yield f"whole-{name}-{arm}", ("alpaca", arm, 320, 0, True), {"junk": junk}
+        yield "chat", partial(pool.chats, seed), seed, instruct
+        yield "chat-base", partial(pool.chats, seed), seed, {}
+        yield "tasks-noisy", partial(pool.tasks, seed, 0.3), seed, on_tasks
+        yield "tasks-noisy-off", partial(pool.tasks, seed, 0.3), seed, on_tasks | OFF
+        yield "tasks-only-right", partial(pool.only_right, seed), seed, on_tasks | OFF
+        yield "tasks-clean", partial(pool.tasks, seed), seed, TASK_SETTINGS
+        yield "junk-30", partial(pool.planted, "alpaca", 240, seed, 0.3), seed, on_alpaca
+        yield "junk-30-off", partial(pool.planted, "alpaca", 240, seed, 0.3), seed, on_alpaca | OFF
+        yield "junk-70", partial(pool.planted, "alpaca", 240, seed, 0.7), seed, {}
+        yield "junk-first", partial(pool.junk_first, seed), seed, {"max_steps": 30}
+        yield "minorities", partial(pool.minorities, seed), seed, {}
+        for source in CLEAN_POOLS:
+            size = 64 if source in ("gsm8k", "chinese", "long_context", "system_prompt") else 128
+            yield (
+                f"clean-{source}",
+                partial(pool.planted, source, size, seed),
+                seed,
+                instruct if source == "chatml" else {},
+            )
+        quarter = on_alpaca | {"keep_ratio": 0.25}
+        yield "quarter-alpaca", partial(pool.planted, "alpaca", 640, seed), seed, quarter
+        yield "quarter-alpaca-off", partial(pool.planted, "alpaca", 640, seed), seed, quarter | OFF
+    for seed in range(5):
+        yield "quarter-tasks", partial(pool.tasks, seed), seed, on_tasks | {"keep_ratio": 0.25}
+        yield "quarter-tasks-off", partial(pool.tasks, seed), seed, on_tasks | {"keep_ratio": 0.25} | OFF
+
+
+def report(name, runs):
+    """Counts are pooled over the seeds. Other measures are a mean, with each seed's value."""
+    print(f"\n{name}, {len(runs)} seeds")
+    for measure in ("seconds", "exact_match", "loss_tokens", "loss_rows"):
+        if values := [each[measure] for each in runs if measure in each]:
+            print(f"  {measure}: {sum(values) / len(values):.3f}", [round(value, 3) for value in values])
+    for grouping in ("kinds", "categories"):
+        totals = defaultdict(Counter)
+        for each in runs:
+            for group, outcomes in each[grouping].items():
+                totals[group].update(outcomes)
+        for group, outcomes in totals.items() if grouping == "kinds" or len(totals) > 1 else ():
+            rejected = {cause: count for cause, count in outcomes.items() if cause not in ("selected", "outranked")}
+            count = sum(rejected.values())
+            print(
+                f"  {group or 'other'}: {count}/{outcomes.total()} rejected ({count / outcomes.total():.1%})", rejected
+            )
+        if grouping == "kinds" and len(totals) > 1:
+            trained = sum(each["selected"] for each in totals.values())
+            print(f"  faulty, of the rows trained on: {1 - totals['clean']['selected'] / trained:.1%}")
 
 
 if __name__ == "__main__":
-    from selection_tables import print_tables
-
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="*", default=[""], help="Take the runs whose names start with these, in turn.")
+    parser.add_argument("--tuning", action="store_true", help="Use the rows that the checks were tuned on.")
     flags = parser.parse_args()
-    results = common.Results(flags.results / "selection")
+    results = common.Results(flags.results / ("tuning" if flags.tuning else "selection"))
+    measured = defaultdict(list)
     for prefix in flags.only:
-        for name, arguments, planting in plan():
-            if name.startswith(prefix):
-                results.measure(name, run, flags.data, *arguments, **planting)
-    print_tables(results, [name for name, *_ in plan()])
+        for name, rows, seed, settings in plan(Pools(flags.data, flags.tuning)):
+            if f"{name}.{seed}".startswith(prefix):
+                measured[name].append(results.measure(f"{name}.{seed}", run, flags.data, rows, seed, **settings))
+    for name, runs in measured.items():
+        report(name, runs)

@@ -9,15 +9,15 @@ if TYPE_CHECKING:
     from srt.reflection.prompts import Prompts
     from srt.reflection.protocol import Request, Rewrite
     from srt.scoring.dataset import score
-    from srt.selection.policies import Candidate, Policy
+    from srt.selection.decision import Candidate, Policy
     from srt.trainer import SRTTrainer
 
 __all__ = ["Candidate", "Policy", "Prompts", "Request", "Rewrite", "SRTCallback", "SRTConfig", "SRTTrainer", "score"]
 
 # Imported on first use, so that `srt --help` does not wait for torch.
 _MODULES = {
-    "Candidate": "srt.selection.policies",
-    "Policy": "srt.selection.policies",
+    "Candidate": "srt.selection.decision",
+    "Policy": "srt.selection.decision",
     "Prompts": "srt.reflection.prompts",
     "Request": "srt.reflection.protocol",
     "Rewrite": "srt.reflection.protocol",

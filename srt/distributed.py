@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch.distributed as dist
+from accelerate.utils import broadcast_object_list, gather_object
 
 T = TypeVar("T")
 
@@ -21,25 +21,18 @@ class Ranks:
         return self.index == 0
 
     def gather(self, value: T) -> list[T]:
-        if self.count == 1:
-            return [value]
-        values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
-        return values
+        return [value] if self.count == 1 else gather_object([value])
 
     def from_main(self, compute: Callable[[], T]) -> T:
         """Run `compute` on the main rank and give every rank its result. If it fails, every rank fails."""
         if self.count == 1:
             return compute()
-        message: list[Any] = [None, None]
-        if self.is_main:
-            try:
-                message[0] = compute()
-            except Exception as error:
-                dist.broadcast_object_list([None, f"{type(error).__name__}: {error}"], src=0)
-                raise
-        dist.broadcast_object_list(message, src=0)
-        result, failure = message
+        try:
+            result = compute() if self.is_main else None
+        except Exception as error:
+            broadcast_object_list([None, f"{type(error).__name__}: {error}"])
+            raise
+        shared, failure = broadcast_object_list([result, None])
         if failure:
             raise RuntimeError(f"The main process failed with {failure}")
-        return result
+        return shared

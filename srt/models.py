@@ -31,6 +31,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, find_adapter
 from trl.trainer.utils import create_model_from_path
 
 from srt.extras import require
+from srt.upstream import is_partitioned
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -206,7 +207,7 @@ def context_length(model: Model) -> int | None:
 def is_sharded(model: torch.nn.Module) -> bool:
     """Whether a forward pass needs every rank: FSDP, or DeepSpeed ZeRO-3."""
     return any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules()) or any(
-        hasattr(parameter, "ds_id") for parameter in model.parameters()
+        is_partitioned(parameter) for parameter in model.parameters()
     )
 
 

@@ -11,7 +11,7 @@ from helpers import DATA, Patient, curated, kept, log, needs_data, tokenizer, to
 
 from srt import Prompts, Request, Rewrite
 from srt.reflection.checks import form_fault
-from srt.reflection.prompts import first_section, read_rewrite
+from srt.reflection.replies import first_section, read_rewrite
 
 ROWS = toy_rows(64, spoiled=0.3)
 REQUEST = Request(

@@ -85,7 +85,7 @@ def test_alerts(student, finish):
         report_to="wandb",
         per_device_train_batch_size=16,
         learning_rate=0.0,
-        reflect_on=["outranked"],
+        reflect_on=["vetoed"],
         policy=lambda rows: [1.0] + [None] * (len(rows) - 1),
         teacher=lambda _: 1 / 0,
     )

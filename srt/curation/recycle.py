@@ -39,8 +39,7 @@ class _Best:
             return "not_rewritable" if self.scores.status == OK else "unscorable"
         if self.verdict != Verdict.ACCEPTED:
             return self.verdict
-        faults = {"misaligned": (self.scores.ifd or 0) >= 1, "infeasible": (self.scores.rifd or 0) >= 1}
-        return next((fault for fault, applies in faults.items() if applies), KEPT)
+        return self.scores.published_fault or KEPT
 
 
 @dataclass

@@ -64,6 +64,9 @@ class Encoder:
         self._tokenize(samples)
         return samples
 
+    def text_of(self, ids: Tokens) -> str:
+        return str(self.tokenizer.decode(list(ids)))
+
     def text_ids(self, texts: Sequence[str]) -> list[Tokens]:
         """Tokens of bare text, in which a special token's name is text too."""
         encoded = self.tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False)

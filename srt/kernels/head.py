@@ -15,7 +15,7 @@ class LogitTransform:
     softcap: float | None = None
 
     @classmethod
-    def of(cls, config: Any) -> "LogitTransform":
+    def of(cls, config: object) -> "LogitTransform":
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
@@ -31,7 +31,9 @@ class LogitTransform:
 class _Tiles:
     """Walks over the rows of `hidden`, reusing two buffers: fresh pages cost more than the softmax."""
 
-    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, bias: Any, transform: LogitTransform) -> None:
+    def __init__(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform
+    ) -> None:
         self.hidden, self.transform = hidden, transform
         self.weight, self.bias = weight.to(hidden.dtype), bias
         self.height = min(len(hidden), 256 if hidden.device.type == "cpu" else 1024)
@@ -53,18 +55,32 @@ class _Tiles:
         return torch.softmax(logits, -1, out=logits), slope
 
 
-def _loss_gradient_(probs: torch.Tensor, slope: Any, targets: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+def _loss_gradient_(
+    probs: torch.Tensor, slope: torch.Tensor | float, targets: torch.Tensor, chosen: torch.Tensor
+) -> torch.Tensor:
     """Overwrite probabilities with d(loss)/d(logits). expm1 keeps p - 1 precise where p is nearly 1."""
     probs[torch.arange(len(targets), device=probs.device), targets] = chosen.expm1().to(probs.dtype)
     return probs if isinstance(slope, float) and slope == 1.0 else probs.mul_(slope)
 
 
-def target_log_probs(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor, transform: LogitTransform
+def losses_of_(log_probs: torch.Tensor, targets: torch.Tensor, with_entropy: bool) -> torch.Tensor:
+    """Each row's loss, above the entropy of its prediction or else zero, in fp32. It may overwrite `log_probs`."""
+    losses = -log_probs.gather(1, targets[:, None])[:, 0].float()
+    entropy = -log_probs.mul_(log_probs.exp()).sum(-1).float() if with_entropy else torch.zeros_like(losses)
+    return torch.stack([losses, entropy])
+
+
+def token_losses(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    transform: LogitTransform,
+    with_entropy: bool,
 ) -> torch.Tensor:
-    """The log-probability of each row's target, in fp32, with no gradient."""
+    """`losses_of_` the head's predictions, with no gradient."""
     tiles = _Tiles(hidden, weight, bias, transform)
-    return torch.cat([log_probs.gather(1, targets[rows, None])[:, 0].float() for rows, _, log_probs in tiles])
+    return torch.cat([losses_of_(log_probs, targets[rows], with_entropy) for rows, _, log_probs in tiles], dim=1)
 
 
 class TrainingHead(torch.autograd.Function):
@@ -75,7 +91,7 @@ class TrainingHead(torch.autograd.Function):
         ctx: Any,
         hidden: torch.Tensor,
         weight: torch.Tensor,
-        bias: Any,
+        bias: torch.Tensor | None,
         targets: torch.Tensor,
         transform: LogitTransform,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -2,7 +2,16 @@
 
 from srt.options.base import option
 from srt.options.columns import ColumnOptions
-from srt.options.curation import CurationOptions
+from srt.options.curation import REJECTIONS, CurationOptions, Mode, Reason, SelectionPolicy
 from srt.options.teacher import TeacherOptions
 
-__all__ = ["ColumnOptions", "CurationOptions", "TeacherOptions", "option"]
+__all__ = [
+    "REJECTIONS",
+    "ColumnOptions",
+    "CurationOptions",
+    "Mode",
+    "Reason",
+    "SelectionPolicy",
+    "TeacherOptions",
+    "option",
+]

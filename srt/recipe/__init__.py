@@ -71,7 +71,7 @@ def _trainer(args: SRTConfig, model: ModelConfig, data: Splits) -> SRTTrainer:
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {})
     trainer = SRTTrainer(
-        model.model_name_or_path,
+        str(model.model_name_or_path),
         args,
         train_dataset=data.train,
         eval_dataset=data.evaluation,

@@ -14,7 +14,7 @@ from srt.evaluation.comparison import Comparison, Examiner
 from srt.options import ColumnOptions
 from srt.recipe.data import Splits
 from srt.recipe.settings import RecipeArguments, Settings, logs_to_wandb, uncurated
-from srt.reporting.folder import RunFolder
+from srt.reporting.folder import COMPARISON, RunFolder
 
 
 def check_comparable(script: RecipeArguments, args: SRTConfig) -> None:
@@ -59,7 +59,7 @@ class Baseline:
         rows, columns = whole_dataset(data.evaluation), ColumnOptions.read_from(self.args)
         examiner = Examiner(rows, columns, model.dtype or "auto", model.load_in_4bit, self.args.max_length)
         comparison = examiner.compare(self.curated_folder, str(self.folder))
-        comparison.save(self.logs.path / "comparison.json")
+        comparison.save(self.logs.path / COMPARISON)
         comparison.show()
         if logs_to_wandb(self.curated):
             _log_to_wandb(comparison)

@@ -6,8 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from srt.reflection.protocol import Phase, Request, Rewrite, Verdict
-from srt.scoring.scores import Scores
+from srt.reflection.protocol import Request, Rewrite, Verdict
 
 _REASONING_TAG = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call)>")
 _SAME_SCRIPT = {"HIRAGANA": "CJK", "KATAKANA": "CJK"}
@@ -27,12 +26,6 @@ def form_fault(request: Request, rewrite: Rewrite, special_tokens: Sequence[str]
         != set(_REASONING_TAG.findall(rewrite.response)),
     }
     return next((fault for fault, applies in faults.items() if applies), None)
-
-
-def is_improvement(phase: Phase, old: Scores, new: Scores, margin: float) -> bool:
-    """The paper's rule: a new instruction must raise IFD, and a new answer must lower r-IFD."""
-    higher, lower = (new.ifd, old.ifd) if phase == "instruction" else (old.rifd, new.rifd)
-    return higher is not None and lower is not None and higher > lower * (1 + margin)
 
 
 def _script(text: str) -> str | None:

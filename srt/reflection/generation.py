@@ -5,16 +5,17 @@ change the student's dropout, and sizes its cache from the memory that the stude
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
-from transformers import Cache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import Cache, PreTrainedTokenizerBase
 
 from srt.data.sample import Tokens
-from srt.models import Generation
+from srt.models import Generation, Model
 
 
 def generate_shrinking(
-    model: PreTrainedModel,
+    model: Model,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[Sequence[int]],
     limits: Sequence[int],
@@ -37,11 +38,11 @@ def generate_shrinking(
             finished = new[-1] in ends
             if finished or len(new) >= limits[place] or give_up(tuple(new)):
                 said = new[:-1] if finished else new
-                ended[place] = Generation(tokenizer.decode(said, skip_special_tokens=True), len(said), finished)
+                ended[place] = Generation(str(tokenizer.decode(said, skip_special_tokens=True)), len(said), finished)
         return torch.full((len(running),), not ended.keys().isdisjoint(running), device=so_far.device)
 
     while True:
-        output = model.generate(
+        output = cast(Any, model).generate(  # `generate` comes from a mixin that `Model` doesn't declare
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=max(limits) - (ids.shape[1] - start),
@@ -62,4 +63,4 @@ def generate_shrinking(
         # The cache goes back in under the name that it came out with, which differs between releases.
         cached = {name: value for name, value in output.items() if isinstance(value, Cache)}
         for cache in cached.values():
-            cache.reorder_cache(torch.tensor(staying, device=ids.device))
+            cache.reorder_cache(cast(torch.LongTensor, torch.tensor(staying, device=ids.device)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event
+from typing import cast
 
 import torch
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
@@ -118,11 +119,11 @@ class LocalBackend(ChatBackend):
 
     def _ids(self, chat: list[Message], lead_in: str = "") -> list[int]:
         # A space inside a special token's name makes it text, so that a row can't end its turn.
-        defused = [_turn(turn["role"], self._special.sub(_spaced, turn["content"])) for turn in chat]
+        defused = [{"role": turn["role"], "content": self._special.sub(_spaced, turn["content"])} for turn in chat]
         prompt = self.tokenizer.apply_chat_template(
             defused, add_generation_prompt=True, return_dict=False, enable_thinking=False
         )
-        return prompt + self.tokenizer.encode(lead_in, add_special_tokens=False)
+        return cast(list[int], prompt) + self.tokenizer.encode(lead_in, add_special_tokens=False)
 
     @contextmanager
     def _outside_zero3(self) -> Iterator[None]:

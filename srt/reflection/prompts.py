@@ -7,9 +7,7 @@ from srt.data.forms import as_text, last_exchange
 from srt.data.sample import Message
 from srt.reflection.former import former_messages
 from srt.reflection.protocol import Part, Phase, Question, Request
-from srt.reflection.replies import GRADES, first_section, read_rewrite
-
-__all__ = ["Prompts", "first_section", "read_rewrite"]
+from srt.reflection.replies import GRADES
 
 
 class _Wording(NamedTuple):

@@ -89,15 +89,9 @@ class Rewrite:
     instruction: str | None = None
     corrects: bool = False
 
-    def __post_init__(self) -> None:
-        if not self.corrects:  # goes when Reflector.begin no longer unpacks vars(rewrite) into Encoder.rewritten
-            del vars(self)["corrects"]
-
 
 TeacherFunction = Callable[[Request], Rewrite | Awaitable[Rewrite | None] | None]
 RewriteCheck = Callable[[Request, Rewrite], bool]
-
-ANSWERED, FAILED, OVER_BUDGET = Verdict.ANSWERED, Verdict.FAILED, Verdict.OVER_BUDGET
 
 
 class Part(NamedTuple):

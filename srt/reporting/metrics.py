@@ -4,15 +4,15 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from srt.options import REJECTIONS, Reason
 from srt.reporting.records import StepRecord
 from srt.scoring.scores import Scores
-from srt.selection.policies import REJECTED_REASONS
+from srt.selection.checks import Cause
 
-SECTIONS = ("curation/", "scores/", "gate/", "cost/", "teacher/", "groups/")
 _MOST_POINTS = 20_000
 _MOST_GROUPS = 20
 
@@ -32,7 +32,7 @@ class Interval:
 
     def reset(self) -> None:
         self.started = time.monotonic()
-        self.counts: Counter[Any] = Counter()
+        self.counts: Counter[str] = Counter()
         self.seconds = 0.0
         self.points: deque[Point] = deque(maxlen=_MOST_POINTS)
         self.decoys: deque[Scores] = deque(maxlen=_MOST_POINTS)
@@ -43,11 +43,14 @@ class Interval:
         self.seconds += record.seconds
         self.counts["tokens_scored"] += record.tokens_scored
         self.decoys += record.decoys
-        for each in record.candidates:
+        for each in record.decisions:
             self.counts.update({"drawn": 1, "kept": int(each.is_kept), each.reason: 1})
             self.counts["tokens_trained" if each.is_kept else "tokens_skipped"] += len(each.sample.ids)
-            if each.scores.ifd is not None:
-                self.points.append(Point(each.scores, each.is_kept, each.weight, each.group))
+            if each.reason == Reason.MISALIGNED:
+                self.counts[f"causes/{each.cause}"] += 1
+            self.counts["repeats"] += each.duplicate_of is not None
+            if each.candidate.scores.ifd is not None:
+                self.points.append(Point(each.candidate.scores, each.is_kept, each.weight, each.group))
 
     def populations(self) -> dict[str, Sequence[Scores]]:
         kept = [point.scores for point in self.points if point.is_kept]
@@ -65,7 +68,10 @@ class Interval:
             return {}
         drawn = max(1, self.counts["drawn"])
         values: dict[str, float | None] = {"curation/keep_rate": self.counts["kept"] / drawn}
-        values |= {f"curation/{reason}": self.counts[reason] / drawn for reason in REJECTED_REASONS}
+        values |= {f"curation/{reason}": self.counts[reason] / drawn for reason in REJECTIONS}
+        values["curation/repeats"] = self.counts["repeats"] / drawn
+        values |= {f"causes/{cause}": self.counts[f"causes/{cause}"] / drawn for cause in Cause}
+        values |= {f"scores/{name}": value for name, value in self.last.estimates.items()}
         values |= {f"gate/{name}": value for name, value in self.last.gate.items()}
         values |= {f"teacher/{name}": value for name, value in self.last.teacher.items()}
         values |= {f"cost/{name}": self.counts[name] for name in ("tokens_scored", "tokens_trained", "tokens_skipped")}

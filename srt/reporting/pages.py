@@ -1,5 +1,6 @@
 """What the report says."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,25 +13,32 @@ import pyarrow.json
 from srt.data.files import preview, rows_at, whole_dataset
 from srt.data.forms import as_text, detect_form
 from srt.data.sample import OK, Row, UnusableRow, text_of
-from srt.options import ColumnOptions
+from srt.options import ColumnOptions, Mode, Reason
 from srt.reporting import plots
 from srt.reporting.display import shortened
 from srt.reporting.folder import RunFolder
+from srt.reporting.summary import describe_stock_text, summary
+from srt.selection.checks import CHECKS
+from srt.selection.repeats import StockText
 
 _MOST_ROWS, _MOST_REWRITES = 1500, 300  # these keep a page under 10 MB
 _REASONS = {
-    "misaligned": "the answer doesn't fit the instruction",
+    "misaligned": "an answer failed a check",
     "outranked": "sound rows that lost their place to others",
     "too_easy": "IFD below min_ifd",
     "too_hard": "IFD above max_ifd",
     "infeasible": "r-IFD too high",
+    "vetoed": "ruled out by one of the script's `rules`, or by its `policy`",
+    "duplicate": "repeats of an earlier row",
+    "suspect": "held until the teacher had seen them",
+    "corrected": "answers that the teacher found wrong",
     "not_improved": "rewrites that the student turned down",
     "unscorable": "empty, malformed or cut off by max_length",
 }
 _DECISION_TYPES = (
-    dict.fromkeys(("index", "step", "response_tokens"), pa.int64())
-    | dict.fromkeys(("ifd", "rifd", "bits_per_byte", "weight"), pa.float64())
-    | dict.fromkeys(("status", "origin", "decision", "reason"), pa.string())
+    dict.fromkeys(("index", "step", "response_tokens", "duplicate_of"), pa.int64())
+    | dict.fromkeys(("ifd", "rifd", "bits_per_byte", "weight", "evidence"), pa.float64())
+    | dict.fromkeys(("status", "origin", "decision", "reason", "cause"), pa.string())
 )
 
 
@@ -58,7 +66,7 @@ def run_page(folder: RunFolder) -> Page:
         return Page(title, ["The run has made no decisions yet."], [], [], [])
     return Page(
         title,
-        list(_run_summary(decisions, steps, folder.description()["options"])),
+        list(_run_summary(decisions, steps, folder.description())),
         [alert for step in steps for alert in step["alerts"]],
         plots.of_run(decisions, steps),
         [_rejected_table(decisions, folder), _rewrites_table(rewrites)],
@@ -75,9 +83,9 @@ def scores_page(path: Path) -> Page:
     numbers = ["ifd", "rifd", "response_tokens"]
     scores[numbers] = scores[numbers].apply(pd.to_numeric, errors="coerce")
     scored = scores[scores["status"] == OK]
-    summary = [f"{len(scored):,} of {len(scores):,} rows have scores."]
-    summary += [f"{count:,} are {status}." for status, count in scores["status"].value_counts().items() if status != OK]
-    summary += [
+    lines = [f"{len(scored):,} of {len(scores):,} rows have scores."]
+    lines += [f"{count:,} are {status}." for status, count in scores["status"].value_counts().items() if status != OK]
+    lines += [
         f"The median {label} is {scored[name].median():.2f}, and {(scored[name] >= 1).mean():.1%} are at 1 or above, "
         f"where {meaning}."
         for name, label, meaning in (
@@ -94,7 +102,7 @@ def scores_page(path: Path) -> Page:
     ]
     columns = ["Row", "Status", "IFD", "r-IFD", "Instruction", "Answer"]
     table = Table("Rows, the most doubtful first", columns, rows, len(scores))
-    return Page(f"Scores in {path.name}", summary, [], plots.of_scores(scored), [table])
+    return Page(f"Scores in {path.name}", lines, [], plots.of_scores(scored), [table])
 
 
 def _decisions(folder: RunFolder) -> pd.DataFrame:
@@ -106,24 +114,27 @@ def _decisions(folder: RunFolder) -> pd.DataFrame:
     return pyarrow.json.read_json(pa.BufferReader(whole_lines), parse_options=options).to_pandas()
 
 
-def _run_summary(decisions: pd.DataFrame, steps: list[dict[str, Any]], options: dict[str, Any]) -> Iterator[str]:
+def _run_summary(decisions: pd.DataFrame, steps: list[dict[str, Any]], description: dict[str, Any]) -> Iterator[str]:
     kept, last = decisions["decision"] == "kept", steps[-1]
-    verb = "would have kept" if options["curation_mode"] == "observe" else "kept"
-    yield f"In {last['step']:,} steps, the run {verb} {kept.sum():,} of {len(kept):,} candidates ({kept.mean():.0%})."
-    for reason, count in decisions.loc[~kept, "reason"].value_counts().items():
-        yield f"{count:,} rejected as {reason}: {_REASONS[reason]}."
-    if last["gate"]["active"]:
-        yield f"The gate estimates that {last['gate']['junk_share']:.0%} of recent rows are junk."
+    totals = Counter(decisions["reason"].value_counts().to_dict())
+    totals.update(("cause/" + decisions.loc[decisions["reason"] == Reason.MISALIGNED, "cause"]).dropna())
+    totals.update(drawn=len(kept), kept=kept.sum(), rows=decisions["index"].nunique())
+    totals.update(repeats=decisions.dropna(subset="duplicate_of")["index"].nunique())
+    if steps[0]["step"] > 1:
+        yield f"The logs of the steps before {steps[0]['step']:,} are missing."
+    mode, teacher = Mode(description["options"]["curation_mode"]), description.get("teacher") or last["teacher"]
+    first, *rest = summary(mode, totals, teacher)
+    yield f"In {last['step']:,} steps, the run {first[0].lower()}{first[1:]}"
+    yield from (f"{reason}: {meaning}." for reason, meaning in _REASONS.items() if totals[reason])
+    yield from rest
+    yield from (describe_stock_text(StockText(*each)) for each in description.get("stock_texts", ()))
+    if last["gate"].get("active"):
+        yield f"The gate estimates that {last['gate']['junk_share']:.0%} of recent answers don't fit their instruction."
     bits = decisions["bits_per_byte"].dropna()
     if fifth := len(bits) // 5:
         yield (
             f"The student's surprise at the answers went from {bits.head(fifth).median():.2f} bits per byte in the "
             f"first fifth of the run to {bits.tail(fifth).median():.2f} in the last."
-        )
-    if last["teacher"]:
-        yield (
-            "The teacher answered {answered:,} of {asked:,} requests, in {calls:,} calls and {tokens:,} tokens. "
-            "The student accepted {accepted:,} rewrites.".format(**last["teacher"])
         )
     tokens = decisions["response_tokens"]
     yield (
@@ -144,7 +155,9 @@ def _rejected_table(decisions: pd.DataFrame, folder: RunFolder) -> Table:
         [
             each["index"],
             each["step"],
-            each["reason"] if each["status"] == OK else f"{each['reason']} ({each['status']})",
+            each["reason"],
+            _why(each),
+            each["evidence"],
             each["ifd"],
             each["rifd"],
             *texts.get(each["index"], ["", ""]),
@@ -152,8 +165,17 @@ def _rejected_table(decisions: pd.DataFrame, folder: RunFolder) -> Table:
         for each in shown.to_dict("records")
     ]
     return Table(
-        "Rejected rows", ["Row", "Step", "Reason", "IFD", "r-IFD", "Instruction", "Answer"], rows, len(rejected)
+        "Rejected rows",
+        ["Row", "Step", "Reason", "Cause", "Evidence", "IFD", "r-IFD", "Instruction", "Answer"],
+        rows,
+        len(rejected),
     )
+
+
+def _why(decision: dict[str, Any]) -> str:
+    """Version 1 of the log has no causes."""
+    cause = decision["cause"] if isinstance(decision["cause"], str) else decision["status"].removeprefix(OK)
+    return next((f"{cause}: {check.meaning}" for check in CHECKS if check.cause == cause), cause)
 
 
 def _rewrites_table(rewrites: list[dict[str, Any]]) -> Table:

@@ -27,6 +27,10 @@ _COLOURS = {
     "too_hard": "#e69f00",
     "infeasible": "#f0e442",
     "not_improved": "#cc79a7",
+    "vetoed": "#882255",
+    "duplicate": "#999933",
+    "suspect": "#88ccee",
+    "corrected": "#661100",
     "unscorable": "#000000",
 }
 _TIME_POINTS = 40
@@ -54,9 +58,11 @@ def of_run(decisions: pd.DataFrame, steps: list[dict[str, Any]]) -> list[Plot]:
     groups = {name: rows for name, rows in groups.items() if len(rows)}
 
     plots = [_plot("What happened to the candidates", _reasons, decisions), *_score_plots(groups)]
+    if scored.empty:  # curation was off
+        return plots
     plots += [_plot(f"{label} over time", _over_time, groups, name) for name, label in _LABELS.items()]
     plots.append(_plot("Bits per byte of the answers", _over_time, {"rows": scored}, "bits_per_byte"))
-    if gate["power"].notna().any():
+    if "power" in gate and gate["power"].notna().any():
         plots.append(_plot("The gate", _gate, gate))
     if "kept" in groups and groups["kept"]["weight"].nunique() > 1:
         plots.append(_plot("Weights", _histograms, {"kept": groups["kept"]}, "weight", WEIGHT_BINS))

@@ -1,5 +1,6 @@
 """What one step of curation leaves behind."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,53 +8,71 @@ from srt.data.sample import Sample
 from srt.reporting.display import shortened
 from srt.reporting.folder import RunFolder
 from srt.scoring.scores import Scores
-from srt.selection.policies import Candidate
+from srt.selection.decision import Decision
 
 
-@dataclass
+@dataclass(frozen=True)
 class StepRecord:
     step: int
     epoch: int
-    candidates: list[Candidate]
-    decoys: list[Scores]
-    gate: dict[str, float | None]
-    tokens_scored: int
-    seconds: float
-    first_seen: list[Sample] = field(default_factory=list)
+    places: int
+    decisions: Sequence[Decision]
+    seconds: float  # on curation
+    step_seconds: float  # with the training pass
+    tokens_scored: int = 0
+    decoys: Sequence[Scores] = ()
+    gate: dict[str, float | None] = field(default_factory=dict)
+    estimates: dict[str, float] = field(default_factory=dict)
     teacher: dict[str, float] = field(default_factory=dict)
-    rewrites: list[dict[str, Any]] = field(default_factory=list)
-    alerts: list[tuple[str, str]] = field(default_factory=list)
+    rewrites: Sequence[dict[str, Any]] = ()
+    alerts: Sequence[tuple[str, str]] = ()
 
-    def write_to(self, folder: RunFolder) -> None:
+    def write_to(self, folder: RunFolder, first_seen: Sequence[Sample]) -> None:
         rows = (
             {"index": sample.index, "row": sample.row, "preview": shortened(sample.instruction, sample.response)}
-            for sample in self.first_seen
+            for sample in first_seen
         )
         folder.append("rows", rows, strict=False)  # so the report and the export need no other copy of the data
         folder.append("rewrites", self.rewrites, strict=False)
-        folder.append("decisions", map(self.decision, self.candidates))
+        folder.append("decisions", map(self._line, self.decisions))
         folder.append("steps", [self._summary()])
 
-    def decision(self, candidate: Candidate) -> dict[str, Any]:
+    def _line(self, decision: Decision) -> dict[str, Any]:
+        candidate = decision.candidate
+        relevance = [finding.evidence for _, finding in candidate.inspection.relevance]
         return vars(candidate.scores) | {
             "step": self.step,
             "epoch": self.epoch,
             "estimated": candidate.estimated,
-            "gate_statistic": candidate.evidence and candidate.evidence.relevance,
-            "junk_probability": candidate.evidence and candidate.junk_probability,
-            "origin": "rewrite" if candidate.sample.is_rewrite else "original",
-            "decision": "kept" if candidate.is_kept else "rejected",
-            "weight": candidate.weight,
-            "reason": candidate.reason,
+            "gate_statistic": min(relevance, default=None),
+            "junk_probability": candidate.junk_probability if relevance else None,
+            "doubt": _finite(candidate.doubt) if relevance else None,
+            "origin": "rewrite" if decision.sample.is_rewrite else "original",
+            "decision": "kept" if decision.is_kept else "rejected",
+            "weight": decision.weight,
+            "reason": decision.reason,
+            "cause": decision.cause,
+            "evidence": _finite(decision.evidence),
+            "duplicate_of": decision.duplicate_of,
         }
 
     def _summary(self) -> dict[str, Any]:
+        kept = [each.sample for each in self.decisions if each.is_kept]
         return {
             "step": self.step,
             "seconds": self.seconds,
+            "step_seconds": self.step_seconds,
             "tokens_scored": self.tokens_scored,
+            "rows_trained": len(kept),
+            "tokens_trained": sum(len(sample.ids) for sample in kept),
             "gate": self.gate,
+            "estimates": self.estimates,
             "teacher": self.teacher,
             "decoys": [[round(each.ifd or 0, 3), round(each.rifd or 0, 3)] for each in self.decoys],
             "alerts": [text for _, text in self.alerts],
         }
+
+
+def _finite(number: float | None) -> float | None:
+    """JSON has no infinity, which a user's `policy` may give."""
+    return number if number is not None and abs(number) < float("inf") else None

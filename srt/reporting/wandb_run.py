@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from typing import Any
 
+import numpy as np
 import wandb
+from numpy.typing import ArrayLike
 
 from srt.reporting.display import SCORE_BINS, WEIGHT_BINS, histogram, shortened
 from srt.reporting.metrics import Interval
@@ -16,7 +17,7 @@ _SECONDS_BETWEEN_TABLES = 120  # each table is a file and an artifact, which cos
 
 
 class WandbReporter:
-    def __init__(self, run: Any, log_samples: bool) -> None:
+    def __init__(self, run: wandb.Run, log_samples: bool) -> None:
         self.run, self.log_samples = run, log_samples
         self._rejected: deque[list] = deque(maxlen=_TABLE_ROWS)
         self._rewrites: deque[list] = deque(maxlen=_TABLE_ROWS)
@@ -26,21 +27,20 @@ class WandbReporter:
     def add(self, record: StepRecord) -> None:
         for title, text in record.alerts:
             self.run.alert(title=title, text=text, level="WARN")
-        for each in record.candidates:
-            scores, decision = each.scores, "kept" if each.is_kept else "rejected"
+        for each in record.decisions:
+            scores, decision = each.candidate.scores, "kept" if each.is_kept else "rejected"
             if scores.ifd is not None:
-                self._scatter[decision].append([scores.ifd, scores.rifd, decision, each.reason])
+                self._scatter[decision].append([scores.ifd, scores.rifd, decision, str(each.reason)])
             if not each.is_kept:
                 texts = self._texts(each.sample.instruction, each.sample.response)
-                self._rejected.append(
-                    [record.step, scores.index, each.reason, scores.status, scores.ifd, scores.rifd, *texts]
-                )
+                why = [str(each.reason), str(each.cause), each.evidence, str(scores.status)]
+                self._rejected.append([record.step, scores.index, *why, scores.ifd, scores.rifd, *texts])
         for rewrite in record.rewrites:
             sides = [rewrite[side] or {} for side in ("before", "after")]
             scored = [(side.get("scores") or {}).get(name) for side in sides for name in ("ifd", "rifd")]
             texts = self._texts(*(side.get(name) or "" for side in sides for name in ("instruction", "response")))
             self._rewrites.append(
-                [record.step, rewrite["index"], rewrite["phase"], rewrite["verdict"], *scored, *texts]
+                [record.step, rewrite["index"], str(rewrite["phase"]), str(rewrite["verdict"]), *scored, *texts]
             )
 
     def log(self, step: int, scalars: dict[str, float], interval: Interval, is_last: bool = False) -> None:
@@ -60,10 +60,20 @@ class WandbReporter:
     def _texts(self, *texts: str) -> list[str]:
         return shortened(*texts) if self.log_samples else []
 
-    def _tables(self) -> dict[str, Any]:
+    def _tables(self) -> dict[str, object]:
         tables = {}
         if self._rejected:
-            columns = ["step", "index", "reason", "status", "ifd", "rifd", *self._texts("instruction", "response")]
+            columns = [
+                "step",
+                "index",
+                "reason",
+                "cause",
+                "evidence",
+                "status",
+                "ifd",
+                "rifd",
+                *self._texts("instruction", "response"),
+            ]
             tables["samples/rejected"] = wandb.Table(columns, list(self._rejected))
         if self._rewrites:
             columns = ["step", "index", "phase", "verdict", "ifd_before", "rifd_before", "ifd_after", "rifd_after"]
@@ -78,5 +88,5 @@ class WandbReporter:
         return tables
 
 
-def _histogram(values: Any, bins: Any) -> Any:
+def _histogram(values: ArrayLike, bins: np.ndarray) -> wandb.Histogram:
     return wandb.Histogram(np_histogram=(histogram(values, bins), bins))

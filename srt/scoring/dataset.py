@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import TypeAlias
 
 import pyarrow as pa
@@ -13,13 +12,13 @@ from transformers import PreTrainedTokenizerBase
 from srt.console import say
 from srt.data.encoding import Encoder
 from srt.data.files import whole_dataset
-from srt.data.sample import OK, Row, Sample, Status
+from srt.data.sample import OK, Row, Sample
 from srt.data.survey import describe_faults, describe_reading, encoder_for, sample_rows
 from srt.data.tables import rows_of, with_columns
 from srt.models import Model, context_length, load_model, load_tokenizer
 from srt.options import ColumnOptions
 from srt.scoring.progress import Progress
-from srt.scoring.scores import SCORE_COLUMNS, Scorer, Scores
+from srt.scoring.scores import SCORE_COLUMNS, Scorer
 from srt.scoring.student import Student
 
 ModelOrName: TypeAlias = Model | str | os.PathLike[str]
@@ -73,9 +72,6 @@ def scored(dataset: Dataset, scorer: Scorer, ifd_only: bool, prefix: str, progre
 
 def _score_chunk(samples: list[Sample], scorer: Scorer, ifd_only: bool) -> list[Row]:
     scores = scorer.score(samples, reverse=not ifd_only)
-    for place, sample in enumerate(samples):
-        if sample.status == OK and not scorer.student.too_long.isdisjoint(scorer.queries(sample)):
-            scores[place] = Scores.of(replace(sample, status=Status.OUT_OF_MEMORY))
     return [{name: getattr(each, name) for name in SCORE_COLUMNS} for each in scores]
 
 

@@ -16,15 +16,21 @@ def is_echo(instruction: str, answer: str) -> bool:
     return asked.startswith(rest) and (len(copy) >= start or (asked in copy and start < 250))
 
 
-def is_loop(answer: Tokens) -> bool:
-    """Whether a phrase, said three times or more in a row, makes up a good part of the answer."""
+def repeated_phrase(answer: Tokens) -> tuple[Tokens, float] | None:
+    """A phrase that is said three times or more in a row and makes up a good part of the answer, and how often."""
     tokens = np.array(answer, dtype=np.int32)
     for end in (len(tokens) - 2, len(tokens) * 2 // 3):
         # The distance back to the same few tokens is the only period worth trying.
         earlier = tokens[: end - 1].tobytes().rfind(tokens[end - 6 : end].tobytes()) if end > 6 else -1
         if earlier >= 0:
             period = end - 6 - earlier // tokens.itemsize
-            repeats = tokens[period:] == tokens[:-period]
-            if b"\1" * max(2 * period, 12, len(tokens) // 6 - period) in repeats.tobytes():
-                return True
-    return False
+            repeats = (tokens[period:] == tokens[:-period]).tobytes()
+            run = max(repeats.split(b"\0"), key=len)
+            if len(run) >= max(2 * period, 12, len(tokens) // 6 - period):
+                start = repeats.index(run)
+                return answer[start : start + period], 1 + len(run) / period
+    return None
+
+
+def is_loop(answer: Tokens) -> bool:
+    return repeated_phrase(answer) is not None

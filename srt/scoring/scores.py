@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from srt.data.encoding import Encoder
-from srt.data.sample import OK, Sample, Tokens
+from srt.data.sample import OK, Sample, Status, Tokens
 from srt.kernels.tree import Query
 from srt.models import context_length
-from srt.scoring.student import Student
+from srt.options import Reason
+from srt.scoring.student import Losses, Student
 
 # It follows the answer, so the pass that scores the answer alone is also the start of the reverse pass.
 REVERSE_REQUEST = "\n\nGuess the question behind this answer:\n"
@@ -46,6 +47,13 @@ class Scores:
             scores.rifd = math.exp(reverse[0] - reverse[1])
         return scores
 
+    @property
+    def published_fault(self) -> Reason | None:
+        """The paper drops a row unless each side makes the other easier to predict."""
+        if (self.ifd or 0) >= 1:
+            return Reason.MISALIGNED
+        return Reason.INFEASIBLE if (self.rifd or 0) >= 1 else None
+
 
 SCORE_COLUMNS = tuple(field.name for field in fields(Scores))
 
@@ -70,10 +78,12 @@ class Scorer:
     def score(self, samples: Sequence[Sample], reverse: bool = True) -> list[Scores]:
         asked = [self.queries(sample)[: 4 if reverse else 2] if sample.status == OK else [] for sample in samples]
         losses = self.student.losses([query for queries in asked for query in queries])
-        return [
-            Scores.of(sample, [float(losses[query].mean()) for query in queries])
-            for sample, queries in zip(samples, asked, strict=True)
-        ]
+        return [self.exact(sample, queries, losses) for sample, queries in zip(samples, asked, strict=True)]
+
+    def exact(self, sample: Sample, queries: Sequence[Query], losses: Losses) -> Scores:
+        if self.student.too_long.intersection(queries):
+            return Scores(sample.index, Status.OUT_OF_MEMORY, truncated=sample.truncated)
+        return Scores.of(sample, [float(losses[query].mean()) for query in queries])
 
     def queries(self, sample: Sample) -> list[Query]:
         answer, instruction = sample.response_ids, sample.instruction_ids

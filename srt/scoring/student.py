@@ -1,24 +1,25 @@
 """Token losses from a model, by the fastest path that is right for it."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
-from torch.nn.functional import cross_entropy
 
 from srt.console import say
 from srt.data.sample import Tokens, shared_length
 from srt.distributed import Ranks
 from srt.kernels.attention import IMPLEMENTATION, Layout
-from srt.kernels.head import LogitTransform, target_log_probs
+from srt.kernels.head import LogitTransform, losses_of_, token_losses
 from srt.kernels.lora import compute_dtype, fused_lora
 from srt.kernels.tree import Query, TokenTree
 from srt.models import Model, causal_lm, evaluating, is_sharded, keep_4bit_trainable
 from srt.patching import replaced
+from srt.upstream import attending_with, is_partitioned, passes_sliding_window
 
 Losses = dict[Query, np.ndarray]
 
@@ -49,18 +50,37 @@ class Student:
 
     def losses(self, queries: Sequence[Query]) -> Losses:
         """Each query's token losses, in nats. With several ranks, all must ask the same; they share the work."""
+        return {query: found[0] for query, found in self.predictions(queries, with_entropy=False).items()}
+
+    def predictions(self, queries: Sequence[Query], with_entropy: bool = True) -> Losses:
+        """For each query, its token losses above the entropies of the student's predictions."""
         if not queries:
             return {}
         with torch.no_grad(), evaluating(self.model), self.autocast():
             packs = self.packs
             passes = self._plan(queries, packs)
+            run_pass = partial(self._packed_pass if packs else self._plain_pass, with_entropy=with_entropy)
             found: Losses = {}
             with self.packing() if packs else nullcontext():
                 for batch in passes[self.ranks.index :: self.ranks.count]:
-                    found |= self._run(batch, self._packed_pass if packs else self._plain_pass)
+                    found |= self._run(batch, run_pass)
         for share in self.ranks.gather(found):
             found |= share
         return found
+
+    def alone(self) -> Self:
+        """The same student, for questions that only this rank asks."""
+        student = copy.copy(self)
+        student.ranks, student.packs = Ranks(), self.packs
+        return student
+
+    def keep_head_gathered(self) -> None:
+        """TRL reads the head's weight without calling it. After a scoring pass, ZeRO-3 no longer notices that."""
+        for parameter in self.language_model.get_output_embeddings().parameters():
+            if is_partitioned(parameter):
+                from deepspeed import zero
+
+                zero.register_external_parameter(self.model, parameter)
 
     @cached_property
     def packs(self) -> bool:
@@ -68,8 +88,8 @@ class Student:
         model = self.language_model
         layer_types = set(getattr(self.config, "layer_types", None) or ())
         if not (
-            model._supports_attention_backend
-            and model._supports_flash_attn  # such models tell attention about their sliding window
+            model.is_backend_compatible()
+            and passes_sliding_window(model)
             and layer_types <= {"full_attention", "sliding_attention"}
             and type(model.get_output_embeddings()).forward is torch.nn.Linear.forward
         ):
@@ -77,13 +97,13 @@ class Student:
         ids = tuple(np.random.default_rng(0).integers(self.config.vocab_size // 2, size=20).tolist())
         trial = [Query.of(ids[:4], ids[4:12]), Query.of(ids[:4], ids[12:]), Query.of(ids[11:12], ids[:8])]
         with torch.no_grad(), evaluating(self.model), self.autocast():
-            expected = np.concatenate(self._plain_pass(trial))
+            expected = np.concatenate(self._plain_pass(trial), axis=1)
             try:
                 with self.packing():
-                    actual = np.concatenate(self._packed_pass(trial))
+                    actual = np.concatenate(self._packed_pass(trial), axis=1)
             except (NotImplementedError, TypeError):
                 return False
-        return bool(np.abs(actual - expected).mean() < 8 * self.rounding)
+        return bool(np.abs(actual - expected)[0].mean() < 8 * self.rounding)
 
     @cached_property
     def rounding(self) -> float:
@@ -96,7 +116,7 @@ class Student:
     def packing(self) -> Iterator[None]:
         """Inside, the model reads token trees and nothing else."""
         with ExitStack() as stack:
-            stack.enter_context(replaced(self.config, _attn_implementation_internal=IMPLEMENTATION))
+            stack.enter_context(attending_with(self.config, IMPLEMENTATION))
             if not self.sharded:  # sharded adapters are gathered by hooks that the fused layer would skip
                 stack.enter_context(fused_lora(self.model))
             yield
@@ -155,7 +175,7 @@ class Student:
             if len(batch) == 1:
                 say(f"A text of {len(batch[0].ids):,} tokens doesn't fit in memory, so its row gets no scores.")
                 self.too_long.update(batch)
-                return {batch[0]: np.full(len(batch[0].positions), np.nan, dtype=np.float32)}
+                return {batch[0]: np.full((2, len(batch[0].positions)), np.nan, dtype=np.float32)}
             found = {}
             say("Scoring ran out of memory, and goes on in smaller passes.")
             # Ranks must plan alike, so there each only splits the pass at hand. One long text isn't the budget's fault.
@@ -166,23 +186,23 @@ class Student:
         half = len(again) // 2
         return found | self._run(again[:half], run_pass) | self._run(again[half:], run_pass)
 
-    def _packed_pass(self, batch: list[Query]) -> list[np.ndarray]:
-        tree = TokenTree.build(batch, self.device)
+    def _packed_pass(self, batch: list[Query], with_entropy: bool = False) -> list[np.ndarray]:
+        tree, head = TokenTree.build(batch, self.device), partial(token_losses, with_entropy=with_entropy)
         # The root module carries the hooks of FSDP, so the call goes through it.
-        with replaced(self.language_model, forward=lambda *_, **__: self.predict(tree, target_log_probs)):
-            losses = -self.model(input_ids=tree.ids[None]).cpu().numpy()
-        return [losses[answer] for answer in tree.answers]
+        with replaced(self.language_model, forward=lambda *_, **__: self.predict(tree, head)):
+            found = self.model(input_ids=tree.ids[None]).cpu().numpy()
+        return [found[:, answer] for answer in tree.answers]
 
-    def _plain_pass(self, batch: list[Query]) -> list[np.ndarray]:
+    def _plain_pass(self, batch: list[Query], with_entropy: bool = False) -> list[np.ndarray]:
         rows = [torch.tensor(query.inputs) for query in batch]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
         mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
         logits = self.model(input_ids=ids, attention_mask=mask.to(self.device), use_cache=False).logits
-        losses = []
+        found = []
         for query, row in zip(batch, logits, strict=True):
             positions = torch.from_numpy(query.positions)
             targets = torch.tensor(query.ids)[positions].to(row.device)
             tiles = zip(positions.split(_PLAIN_PASS_TOKENS), targets.split(_PLAIN_PASS_TOKENS), strict=True)
-            loss = [cross_entropy(row[places - 1].float(), wanted, reduction="none") for places, wanted in tiles]
-            losses.append(torch.cat(loss).cpu().numpy())
-        return losses
+            parts = [losses_of_(row[at - 1].float().log_softmax(-1), wanted, with_entropy) for at, wanted in tiles]
+            found.append(torch.cat(parts, dim=1).cpu().numpy())
+        return found

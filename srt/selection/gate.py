@@ -1,114 +1,128 @@
-"""The gate: how likely each row is to be junk, judged against recent rows and decoys."""
+"""The gate: every check, calibrated on recent rows and decoys, and applied to each turn of a row."""
 
 import math
-from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from srt.scoring.screen import Decoys, Evidence
+from srt.scoring.neighbours import MIXED
+from srt.scoring.reference import Reference
+from srt.scoring.student import Losses, Student
+from srt.scoring.turns import Turn
+from srt.selection.checks import CHECKS, Cause, Finding, Unrelated
 from srt.selection.mixture import Mixture
 
-MISALIGNED_ABOVE = 0.95
-_ROWS_REMEMBERED = 256
-_DECOYS_REMEMBERED = 96
-_REWRITE_MARGIN = 2.0  # decoy spreads
+FAULTY_ABOVE = 0.4  # training on a faulty row costs a little more than losing a sound one
+_TURNS_REMEMBERED = 768
+_DECOYS_REMEMBERED = 256
+
+Series = Sequence[tuple[int, float]]  # the kind of each turn and the evidence on it, oldest first
 
 
-class _Test:
-    """One statistic, on which junk is low."""
+class Observation(NamedTuple):
+    kind: int
+    finding: Finding
 
-    def __init__(self) -> None:
-        self.values: deque[float] = deque(maxlen=_ROWS_REMEMBERED)
-        self.decoys: deque[float] = deque(maxlen=_DECOYS_REMEMBERED)
-        self.mixture: Mixture | None = None
-        self.is_active = False
 
-    def update(self, values: Sequence[float], decoys: Sequence[float]) -> None:
-        self.values.extend(values)
-        self.decoys.extend(decoys)
-        self.mixture = Mixture.fit(self.values, self.decoys)
-        self.is_active = self.mixture is not None and self.mixture.can_tell(self.is_active)
+@dataclass(frozen=True)
+class Inspection:
+    """What the checks found on one row."""
 
-    def junk_probability(self, value: float | None) -> float:
-        return self.mixture.junk_probability(value) if self.mixture and self.is_active and value is not None else 0.0
+    observations: tuple[Observation, ...] = ()
+
+    @property
+    def fault(self) -> Finding | None:
+        return next((finding for _, finding in self.observations if finding.probability > FAULTY_ABOVE), None)
+
+    @property
+    def junk_probability(self) -> float:
+        return max((finding.probability for _, finding in self.observations), default=0.0)
+
+    @property
+    def relevance(self) -> list[Observation]:
+        """For each turn that has been read."""
+        return [each for each in self.observations if each.finding.cause == Cause.UNRELATED]
+
+
+@dataclass(frozen=True)
+class GateHistory:
+    recent: Mapping[str, Series] = field(default_factory=dict)  # by cause
+    decoys: Series = ()
+    was_active: bool = False
+
+    def with_rows(self, inspections: Iterable[Inspection], is_active: bool) -> "GateHistory":
+        recent = {cause: list(series) for cause, series in self.recent.items()}
+        for inspection in inspections:
+            # Echoes and loops are easy to predict for the wrong reason, and would pass for the best of rows.
+            if not (inspection.fault and inspection.fault.cause in (Cause.ECHO, Cause.LOOP)):
+                for kind, finding in inspection.observations:
+                    recent.setdefault(finding.cause, []).append((kind, finding.evidence))
+        return GateHistory({cause: each[-_TURNS_REMEMBERED:] for cause, each in recent.items()}, self.decoys, is_active)
+
+    def with_decoys(self, decoys: Series) -> "GateHistory":
+        return GateHistory(self.recent, [*self.decoys, *decoys][-_DECOYS_REMEMBERED:], self.was_active)
 
 
 class Gate:
-    def __init__(self) -> None:
-        self.relevance, self.fluency = _Test(), _Test()
-        self.echoes: deque[bool] = deque(maxlen=_ROWS_REMEMBERED)
-        self.loops: deque[bool] = deque(maxlen=_ROWS_REMEMBERED)
+    """It stays as it is for a whole step, so a row's verdict doesn't depend on its rank or micro-batch."""
 
-    def update(self, rows: Sequence[Evidence], decoys: Decoys) -> None:
-        self.echoes.extend(row.echo for row in rows)
-        self.loops.extend(row.loop for row in rows)
-        rows = [row for row in rows if not self._is_degenerate(row)]
-        self.relevance.update([row.relevance for row in rows], decoys.relevance)
-        self.fluency.update(
-            [_fluency(row.surprise) for row in rows if row.surprise is not None], list(map(_fluency, decoys.surprise))
+    def __init__(self, reference: Reference, history: GateHistory) -> None:
+        rows, decoys = history.recent.get(Cause.UNRELATED, ()), history.decoys
+        self.mixture = Mixture.fit(
+            [value for _, value in rows],
+            [value for _, value in decoys],
+            [kind for kind, _ in rows],
+            [kind for kind, _ in decoys],
         )
+        self.is_active = self.mixture is not None and self.mixture.can_tell(history.was_active)
+        self.checks = [check(reference, history.recent.get(check.cause, ()), self.mixture) for check in CHECKS]
+        self._losses: Losses = {}
 
-    @property
-    def is_active(self) -> bool:
-        """Whether the student can tell this pool's rows from decoys."""
-        return self.relevance.is_active
+    def inspect(self, rows: Sequence[Sequence[Turn]], student: Student) -> list[Inspection]:
+        """Apply each check to as much of each row as has been read."""
+        questions = (
+            each for turns in rows for turn in turns for check in self.checks for each in check.questions(turn)
+        )
+        self._losses |= student.losses([question for question in questions if question not in self._losses])
+        return [Inspection(tuple(self._observations(turns))) for turns in rows]
 
-    def junk_probability(self, row: Evidence) -> float:
-        if self._is_degenerate(row):
-            return 1.0
-        if not self.is_active:
-            return 0.0
-        jumbled = self.fluency.junk_probability(None if row.surprise is None else _fluency(row.surprise))
-        return 1 - (1 - self.relevance.junk_probability(row.relevance)) * (1 - jumbled)
-
-    def admits_rewrite(self, row: Evidence) -> bool:
+    def admits_rewrite(self, inspection: Inspection, corrects: bool) -> bool:
         """A rewrite must clearly beat the decoys. That the pool is clean says nothing about the teacher."""
-        mixture = self.relevance.mixture
-        beats_decoys = mixture is not None and row.relevance > mixture.centre + _REWRITE_MARGIN * mixture.spread
-        return beats_decoys and self.junk_probability(row) <= MISALIGNED_ABOVE
+        if inspection.fault or not inspection.relevance or self.mixture is None:
+            return False
+        kind, finding = inspection.relevance[-1]
+        split = self.mixture.splits.get(kind) or self.mixture.splits.get(MIXED)
+        if corrects:  # the teacher may know what the student can't see, so only clear evidence counts against it
+            return split is None or split.junk_probability(finding.evidence, prior=0.5) < 0.9
+        return split is not None and split.is_clearly_clean(finding.evidence)
 
     def reading(self) -> dict[str, float | None]:
-        mixture = self.relevance.mixture
-        if mixture is None:
-            return {"active": 0.0, "power": None, "junk_share": None, "threshold": None}
-        degenerate = min(1.0, sum(_share(flags) for flags in (self.echoes, self.loops) if _share(flags) <= 0.5))
-        jumbled = self.fluency.mixture.junk_share if self.fluency.mixture and self.fluency.is_active else 0.0
+        mixture = self.mixture
+        if mixture is None or not self.is_active:
+            return {
+                "active": 0.0,
+                "power": mixture.separation if mixture else None,
+                "junk_share": None,
+                "threshold": None,
+            }
+        typical = mixture.splits.get(MIXED) or next(iter(mixture.splits.values()))
         return {
-            "active": float(self.is_active),
+            "active": 1.0,
             "power": mixture.separation,
-            "junk_share": 1 - (1 - degenerate) * (1 - max(mixture.junk_share, jumbled)) if self.is_active else None,
-            "threshold": mixture.threshold(MISALIGNED_ABOVE) if self.is_active else None,
+            "junk_share": mixture.junk_share,
+            "threshold": typical.threshold(FAULTY_ABOVE),
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: list(history) for name, history in self._histories().items()} | {
-            "active": [self.relevance.is_active, self.fluency.is_active]
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, history in self._histories().items():
-            history.clear()
-            history.extend(state[name])
-        self.relevance.is_active, self.fluency.is_active = state["active"]
-
-    def _histories(self) -> dict[str, deque]:
-        return {
-            "relevance": self.relevance.values,
-            "relevance_decoys": self.relevance.decoys,
-            "fluency": self.fluency.values,
-            "fluency_decoys": self.fluency.decoys,
-            "echoes": self.echoes,
-            "loops": self.loops,
-        }
-
-    def _is_degenerate(self, row: Evidence) -> bool:
-        """Where most of a pool copies or repeats, that is its task."""
-        return (row.echo and _share(self.echoes) <= 0.5) or (row.loop and _share(self.loops) <= 0.5)
+    def _observations(self, turns: Sequence[Turn]) -> Iterable[Observation]:
+        for check in self.checks:
+            for turn in turns:
+                finding = check.examine(turn, self._losses)
+                if finding and math.isfinite(finding.evidence):
+                    is_blind = check.needs_sight and not self.is_active
+                    yield Observation(turn.kind, finding._replace(probability=0.0) if is_blind else finding)
 
 
-def _fluency(surprise: float) -> float:
-    return -math.log(surprise + 1e-3)
-
-
-def _share(flags: Sequence[bool]) -> float:
-    return sum(flags) / max(1, len(flags))
+def relevance_of(decoys: Sequence[Turn], reference: Reference, losses: Losses) -> Series:
+    check = Unrelated(reference, (), None)
+    findings = ((turn.kind, check.examine(turn, losses)) for turn in decoys)
+    return [(kind, finding.evidence) for kind, finding in findings if finding and math.isfinite(finding.evidence)]

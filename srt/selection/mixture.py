@@ -6,70 +6,157 @@ from dataclasses import dataclass
 import numpy as np
 
 _LEAST_POINTS = 8
+_LEAST_DECOYS_OF_A_KIND = 2
 _LEAST_SEPARATION = 2.0  # standard deviations between the two groups
-_MOST_JUNK = 0.55  # above this, the likelier cause is a student that can't read the data
+_LEAST_SEPARATION_OF_A_KIND = 0.8
+_MOSTLY_JUNK = 0.55
+_MOSTLY_JUNK_SEPARATION = 3.0  # a student that can barely read the data also finds most of it junk
 _HYSTERESIS = 0.1  # so that a gate near its limit doesn't flicker
+_POOL_WEIGHT = 2.0  # in rows: how much the whole pool says about one kind
+_POOL_WEIGHT_ON_SHARE = 30.0
+_POOL_WEIGHT_ON_VARIANCE = 30.0
+_LEAST_VARIANCE = 0.25
+_VARIANCE_OF_KINDS = 0.7  # how far a kind with no rows yet may lie from the pool
+_CLEAR_SEPARATION = 4.0
+_WEAK_SHARE = 0.002  # of clean rows, which lie anywhere between the decoys and their kind
+_LEAST_SPREAD = 1.0  # nats. A student that sees nothing gives every pair about the same value
+_JUNK_DEVIATION = 0.95  # of a unit Gaussian, once compressed
+
+Numbers = np.ndarray | float
 
 
 @dataclass(frozen=True)
-class Mixture:
+class Split:
     """Two Gaussians, on a scale that is linear near the decoys and logarithmic far from them. Junk is the lower."""
 
     centre: float
     spread: float
-    junk_deviation: float
     clean_mean: float
     clean_deviation: float
     junk_share: float
 
-    @classmethod
-    def fit(cls, values: Sequence[float], decoys: Sequence[float]) -> "Mixture | None":
-        """Both lists are in order of age. Recent points count for more, since the student drifts."""
-        if min(len(values), len(decoys)) < _LEAST_POINTS:
-            return None
-        null, null_weights = np.array(decoys), _recency(len(decoys))
-        low, centre, high = np.quantile(null, [0.16, 0.5, 0.84], weights=null_weights, method="inverted_cdf")
-        spread = max((high - low) / 2, 1e-3)
-        junk_deviation = max(_moments(_compress((null - centre) / spread), null_weights)[1], 0.5)
-        points, weights = _compress((np.array(values) - centre) / spread), _recency(len(values))
-
-        mean, deviation = _moments(points, weights * (points >= np.median(points)))
-        # Half of any junk lies below the decoys' centre. Rows that are merely weak lie above it, and aren't counted.
-        most_junk = float(np.clip(2 * np.average(points < 0, weights=weights), 1e-3, 1 - 1e-3))
-        share = 0.2
-        for _ in range(30):
-            mixture = cls(float(centre), float(spread), junk_deviation, mean, max(deviation, 0.5), share)
-            junk = mixture._posterior(points)
-            share = float(np.clip(np.average(junk, weights=weights), 1e-3, most_junk))
-            mean, deviation = _moments(points, weights * (1 - junk) + 1e-9)
-        return mixture
-
     @property
     def separation(self) -> float:
-        return self.clean_mean / float(np.hypot(self.junk_deviation, self.clean_deviation) / np.sqrt(2))
+        return float(_separation(self.clean_mean, self.clean_deviation))
 
-    def can_tell(self, could_before: bool) -> bool:
-        slack = 1 + (_HYSTERESIS if could_before else 0)
-        return self.separation * slack >= _LEAST_SEPARATION and self.junk_share <= _MOST_JUNK * slack
+    def distance(self, value: float) -> float:
+        """From the decoys, in their own spreads."""
+        return (value - self.centre) / self.spread
 
-    def junk_probability(self, value: float) -> float:
-        return float(self._posterior(_compress((value - self.centre) / self.spread)))
+    def junk_probability(self, value: float, prior: float | None = None) -> float:
+        if self.separation < _LEAST_SEPARATION_OF_A_KIND:
+            return 0.0
+        # Even among mostly junk, a row is dropped only on its own evidence.
+        prior = min(self.junk_share, 0.5) if prior is None else prior
+        return float(_posterior(_compress(self.distance(value)), prior, self.clean_mean, self.clean_deviation))
+
+    def is_clearly_clean(self, value: float) -> bool:
+        is_likelier = self.separation >= _LEAST_SEPARATION and self.junk_probability(value, prior=0.5) < 0.3
+        return is_likelier or self.distance(value) > _LEAST_SEPARATION
 
     def threshold(self, probability: float) -> float | None:
         """The value below which junk is more likely than `probability`."""
-        points = np.linspace(-2, max(self.clean_mean, 0), 200)
-        below = points[self._posterior(points) > probability]
-        return float(2 * np.sinh(below[-1] / 2) * self.spread + self.centre) if len(below) else None
-
-    def _posterior(self, points: np.ndarray) -> np.ndarray:
-        # Far out, the wider Gaussian would win on both sides. More evidence must never count against a row.
-        points = np.clip(points, -1.0, max(self.clean_mean, 0))
-        junk = self.junk_share * _density(points, 0, self.junk_deviation)
-        clean = (1 - self.junk_share) * _density(points, self.clean_mean, self.clean_deviation)
-        return junk / (junk + clean + 1e-300)
+        values = self.centre + self.spread * np.linspace(6, -2, 81)
+        return next((float(value) for value in values if self.junk_probability(value) > probability), None)
 
 
-def _compress(distance: np.ndarray | float) -> np.ndarray:
+@dataclass(frozen=True)
+class Mixture:
+    """A split for each kind of row. A kind with few rows borrows from the whole pool."""
+
+    splits: dict[int, Split]
+    junk_share: float
+    separation: float
+
+    @classmethod
+    def fit(
+        cls,
+        values: Sequence[float],
+        decoys: Sequence[float],
+        kinds: Sequence[int] | None = None,
+        decoy_kinds: Sequence[int] | None = None,
+    ) -> "Mixture | None":
+        """Both lists are in order of age. Recent points count for more, since the student drifts."""
+        nulls = _nulls(np.array(decoys), np.array(decoy_kinds or [0] * len(decoys)))
+        rows = [(value, kind) for value, kind in zip(values, kinds or [0] * len(values), strict=True) if kind in nulls]
+        if min(len(rows), len(decoys)) < _LEAST_POINTS:
+            return None
+        group = np.array([list(nulls).index(kind) for _, kind in rows])
+        centre, spread = np.array(list(nulls.values())).T
+        points = _compress((np.array([value for value, _ in rows]) - centre[group]) / spread[group])
+        weights = _recency(len(points))
+
+        def mean_by_kind(of: np.ndarray, weights: np.ndarray, pool_weight: float) -> np.ndarray:
+            sums, totals = (np.bincount(group, each, len(nulls)) for each in (of * weights, weights))
+            return (sums + pool_weight * np.average(of, weights=weights)) / (totals + pool_weight)
+
+        junk = 0.5 * (points < min(1.5, np.quantile(points, 0.9)))
+        for _ in range(20):
+            clean = weights * (1 - junk) + 1e-9
+            mean = mean_by_kind(points, clean, _POOL_WEIGHT)
+            variance = mean_by_kind((points - mean[group]) ** 2, clean, _POOL_WEIGHT_ON_VARIANCE)
+            deviation = np.sqrt(
+                np.maximum(variance, _LEAST_VARIANCE) + _VARIANCE_OF_KINDS / (1 + np.bincount(group, clean, len(nulls)))
+            )
+            # Only kinds that stand well clear of their decoys can show how much junk there is.
+            telling = weights * (np.clip(_separation(mean, deviation) / _CLEAR_SEPARATION, 0.01, 1))[group]
+            # About half of any junk lies below the decoys' centre. Rows that are merely weak lie above it.
+            most_junk = 2.5 * mean_by_kind(points < 0, telling, _POOL_WEIGHT_ON_SHARE)
+            share = np.clip(np.minimum(mean_by_kind(junk, telling, _POOL_WEIGHT_ON_SHARE), most_junk), 1e-3, 0.98)
+            junk = _posterior(points, share[group], mean[group], deviation[group])
+        splits = [Split(*map(float, each)) for each in zip(centre, spread, mean, deviation, share, strict=True)]
+        separation = np.average(np.array([each.separation for each in splits])[group], weights=weights)
+        junk_share = np.average(share[group], weights=weights)
+        return cls(dict(zip(nulls, splits, strict=True)), float(junk_share), float(separation))
+
+    @property
+    def is_mostly_junk(self) -> bool:
+        return self.junk_share > _MOSTLY_JUNK
+
+    def can_tell(self, could_before: bool) -> bool:
+        needed = _MOSTLY_JUNK_SEPARATION if self.is_mostly_junk else _LEAST_SEPARATION
+        return self.separation * (1 + _HYSTERESIS * could_before) >= needed
+
+    def junk_probability(self, value: float, kind: int = 0) -> float:
+        return self.splits[kind].junk_probability(value) if kind in self.splits else 0.0
+
+
+def _nulls(decoys: np.ndarray, kinds: np.ndarray) -> dict[int, tuple[float, float]]:
+    """The centre and spread of each kind's decoys. A few decoys fit by chance, so both ignore outliers."""
+    weights = _recency(len(decoys))
+    masks = {int(kind): kinds == kind for kind in np.unique(kinds) if (kinds == kind).sum() >= _LEAST_DECOYS_OF_A_KIND}
+    centres = {kind: _median(decoys[mask], weights[mask]) for kind, mask in masks.items()}
+    gaps = {kind: np.abs(decoys[mask] - centres[kind]) for kind, mask in masks.items()}
+    if not gaps:
+        return {}
+    pooled = np.median(np.concatenate(list(gaps.values())))
+    nulls = {}
+    for kind, gap in gaps.items():
+        own = len(gap) / (len(gap) + 8)
+        spread = 1.483 * (own * np.median(gap) + (1 - own) * pooled) * np.sqrt(1 + 3 / len(gap))
+        nulls[kind] = (centres[kind], max(float(spread), _LEAST_SPREAD))
+    return nulls
+
+
+def _median(values: np.ndarray, weights: np.ndarray) -> float:
+    order = values.argsort()
+    middles = weights[order].cumsum() - weights[order] / 2
+    return float(np.interp(weights.sum() / 2, middles, values[order]))
+
+
+def _posterior(points: Numbers, share: Numbers, mean: Numbers, deviation: Numbers) -> np.ndarray:
+    # Far out, the wider Gaussian would win on both sides. More evidence must never count against a row.
+    clipped = np.clip(points, -1.0, np.maximum(mean, 0))
+    junk = share * _density(clipped, 0.0, _JUNK_DEVIATION)
+    weak = _WEAK_SHARE * np.sqrt(2 * np.pi) / (2 + np.maximum(mean, 0))
+    return junk / (junk + (1 - share) * (_density(clipped, mean, deviation) + weak))
+
+
+def _separation(mean: Numbers, deviation: Numbers) -> np.ndarray:
+    return mean / (np.hypot(_JUNK_DEVIATION, deviation) / np.sqrt(2))
+
+
+def _compress(distance: Numbers) -> np.ndarray:
     return 2 * np.arcsinh(np.divide(distance, 2))
 
 
@@ -77,10 +164,5 @@ def _recency(count: int) -> np.ndarray:
     return np.linspace(0.3, 1, count)
 
 
-def _moments(points: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    mean = np.average(points, weights=weights)
-    return float(mean), float(np.sqrt(np.average((points - mean) ** 2, weights=weights)))
-
-
-def _density(points: np.ndarray, mean: float, deviation: float) -> np.ndarray:
+def _density(points: np.ndarray, mean: Numbers, deviation: Numbers) -> np.ndarray:
     return np.exp(-(((points - mean) / deviation) ** 2) / 2) / deviation

@@ -2,19 +2,22 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from trl import SFTConfig
 
 from srt.console import say
-from srt.options import CurationOptions
-from srt.selection.policies import REJECTED_REASONS
+from srt.options import CurationOptions, Mode
+from srt.reporting.summary import describe_stock_text, summary
+from srt.selection.repeats import StockText
 from srt.training.windows import Windows
 
 
-def announce_plan(options: CurationOptions, windows: Windows, args: Any) -> None:
+def announce_plan(options: CurationOptions, windows: Windows, args: SFTConfig) -> None:
     shown = {name: getattr(options, name) for name in ("curation_mode", "selection_policy", "keep_ratio")}
     say("Curation options: " + ", ".join(f"{name}={value!r}" for name, value in (shown | options.changed()).items()))
-    if options.curation_mode == "reweight" and options.keep_ratio != 1:
+    if options.curation_mode == Mode.REWEIGHT and options.keep_ratio != 1:
         say("`reweight` has a place for every row, so `keep_ratio` doesn't apply.")
     steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * windows.steps_per_epoch)
     unit = "tokens" if args.packing and windows.pool.is_stream else "rows"
@@ -26,7 +29,7 @@ def announce_plan(options: CurationOptions, windows: Windows, args: Any) -> None
         rows = len(windows.pool.indices)
         seen = epochs * rows + round(rest * windows.size * rows / windows.epoch_cost)
         plain_steps = epochs * windows.plain_steps_per_epoch + math.ceil(rest / options.share_kept)
-    if options.curation_mode == "observe":
+    if options.curation_mode == Mode.OBSERVE:
         say(f"This run will score {seen:,} {unit} and train on them all, in a plain run's {steps:,} steps.")
     else:
         say(
@@ -35,14 +38,12 @@ def announce_plan(options: CurationOptions, windows: Windows, args: Any) -> None
         )
 
 
+def announce_stock_texts(texts: Sequence[StockText]) -> None:
+    for each in texts:
+        say(describe_stock_text(each))
+
+
 def announce_result(options: CurationOptions, totals: Counter[str], teacher: dict[str, float], folder: Path) -> None:
-    verb = "Would have kept" if options.curation_mode == "observe" else "Kept"
-    rejected = ", ".join(f"{totals[reason]:,} {reason}" for reason in REJECTED_REASONS if totals[reason])
-    rate = totals["kept"] / max(1, totals["drawn"])
-    say(f"{verb} {totals['kept']:,} of {totals['drawn']:,} candidates ({rate:.1%}). Rejected: {rejected or 'none'}.")
-    if teacher:
-        say(
-            "Teacher: {asked:,} asked, {answered:,} answered, {accepted:,} rewrites accepted, {errors:,} errors; "
-            "{calls:,} calls and {tokens:,} tokens spent.".format(**teacher)
-        )
+    for sentence in summary(Mode(options.curation_mode), totals, teacher):
+        say(sentence)
     say(f"Every decision is in {folder / 'decisions.jsonl'}. To read them: srt report {folder.parent}")

@@ -1,37 +1,26 @@
-"""Keeping sample text off the Hub. The trainer uploads nearly all of `output_dir`, and has no setting to exclude."""
+"""Keeping sample text off the Hub. The trainer uploads nearly all of `output_dir`."""
 
-from collections.abc import Callable
-from functools import wraps
+from contextlib import AbstractContextManager
 from typing import Any
 
-import transformers.trainer
+from huggingface_hub import HfApi
 
-from srt.patching import replaced
 from srt.reporting.folder import FOLDER
+from srt.upstream import uploading_through
 
 _PRIVATE = [pattern for folder in (FOLDER, "wandb") for pattern in (f"{folder}/*", f"*/{folder}/*")]
 
 
 class _DiscreetApi:
-    def __init__(self, api: Any) -> None:
+    def __init__(self, api: HfApi) -> None:
         self._api = api
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._api, name)
 
-    def upload_folder(self, *, ignore_patterns: list[str] | None = None, **settings: Any) -> Any:
+    def upload_folder(self, *, ignore_patterns: list[str] | None = None, **settings: Any) -> object:
         return self._api.upload_folder(ignore_patterns=[*(ignore_patterns or []), *_PRIVATE], **settings)
 
 
-def keep_samples_private(trainer: Any) -> None:
-    def discreet(push: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(push)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            make_api = transformers.trainer.hf_api
-            with replaced(transformers.trainer, hf_api=lambda: _DiscreetApi(make_api())):
-                return push(*args, **kwargs)
-
-        return wrapper
-
-    trainer.push_to_hub = discreet(trainer.push_to_hub)
-    trainer._push_from_checkpoint = discreet(trainer._push_from_checkpoint)
+def keeping_samples_private() -> AbstractContextManager[None]:
+    return uploading_through(_DiscreetApi)

@@ -58,6 +58,16 @@ class Pool:
             return list(islice(self.stream(), count))
         return self.at(spread_positions(len(self.indices), count))
 
+    def with_indices(self, indices: np.ndarray) -> Iterator[Sample]:
+        """The rows with these numbers in `source`, which are in ascending order."""
+        if self.is_stream:
+            wanted = set(indices.tolist())
+            yield from (each for each in islice(self.stream(), max(wanted, default=-1) + 1) if each.index in wanted)
+            return
+        for start in range(0, len(indices), _CHUNK_ROWS):
+            chunk = indices[start : start + _CHUNK_ROWS].tolist()
+            yield from self.encoder.encode(rows_at(self.source, chunk), chunk)
+
     def token_counts(self) -> np.ndarray:
         return np.fromiter((len(ids) for ids in source_ids(self._table, self.encoder)), np.int32)
 

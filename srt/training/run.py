@@ -1,227 +1,192 @@
-"""One call of `train()`: the trainer's loop, fed by the curator."""
+"""One call of `train()`: its parts put together, and taken through the trainer's events."""
 
-import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainerCallback
 
-from srt.console import say
-from srt.curation.curator import Curator, Window
-from srt.curation.health import NothingToLearnError, explain
-from srt.curation.reflector import Reflector
-from srt.data.sample import Sample
+from srt.console import say, warn
+from srt.curation.curator import Curator, Lesson
+from srt.curation.examiner import Depth, Examiner
+from srt.curation.queue import RewriteQueue
+from srt.curation.rewriting import Rewriting
+from srt.curation.schedule import Schedule
 from srt.distributed import Ranks
-from srt.options import CurationOptions
+from srt.models import context_length
+from srt.options import Mode, Reason, SelectionPolicy
 from srt.patching import replaced
-from srt.reflection.teacher import Teacher
-from srt.reporting.folder import RunFolder
+from srt.reporting.records import StepRecord
+from srt.scoring.reference import Reference
 from srt.scoring.scores import Scorer
-from srt.scoring.screen import Screen
 from srt.scoring.student import Student
-from srt.selection.policies import Policy
+from srt.selection.repeats import Repeats, stock_texts
+from srt.selection.selector import Selector
 from srt.training import checkpoints
-from srt.training.announce import announce_plan, announce_result
-from srt.training.batches import Batcher, MicroBatch
-from srt.training.forward import allows_unpadded, is_stock, keep_head_gathered, unpadded, weighted
-from srt.training.monitor import Monitor
-from srt.training.pool import Pool
+from srt.training.announce import announce_plan, announce_stock_texts
+from srt.training.journal import Journal
+from srt.training.passes import Leeway, TrainingPass
+from srt.training.refusals import is_stock, with_actual_columns
+from srt.training.setup import Setup, formatting_of
 from srt.training.windows import Windows
+from srt.upstream import BuiltTrainer, incompatibility
+
+_REFERENCE_ROWS = 512
+_STREAM_LOOK_AHEAD = 8  # times as many, since a stream may be sorted
 
 
-class Run:
-    def __init__(
-        self,
-        trainer: Any,
-        pool: Pool,
-        options: CurationOptions,
-        reflection: Teacher,
-        policy: Policy | None,
-    ) -> None:
-        self.trainer, self.args, self.pool, self.options = trainer, trainer.args, pool, options
-        self.reflection = reflection
-        self.ranks = Ranks(self.args.process_index, self.args.world_size)
-        self.observes = options.curation_mode == "observe"
-        self.curator = Curator(
-            options, policy, self.args.seed, self.ranks, reflection.has_teacher and not self.observes
-        )
-        self.windows, self.batcher = Windows(trainer, pool, options), Batcher(trainer, self.ranks)
-        self.folder = RunFolder.of(self.args.output_dir)
-        self.monitor = Monitor(trainer, options, wandb_id=None)
-        self.reference = pool.reference()
-        self.id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
-        self._allows_unpadded = allows_unpadded(trainer)
+class TrainingRun(TrainerCallback):
+    def __init__(self, trainer: BuiltTrainer, setup: Setup) -> None:
+        self.trainer, self.setup, args = trainer, setup, trainer.args
+        self.ranks = Ranks(args.process_index, args.world_size)
+        self.pool = setup.data.pool(trainer.train_dataset, formatting_of(trainer), context_length(trainer.model))
+        self.options = with_actual_columns(setup.options, self.pool.source)
+        self.observes = self.options.curation_mode == Mode.OBSERVE
+        self.windows = Windows(trainer, self.pool, self.options)
+        self.reference = None if self.options.curation_mode == Mode.OFF else self._reference()
+        repeats = Repeats(self.reference.samples) if self.reference and self.ranks.is_main else None
+        self.selector = Selector(self.options, setup.policy, setup.rules, repeats, args.packing)
+        self.journal = Journal(trainer, self.options, self.selector)
         self._this_step = ExitStack()
-        self._skipped_loss = self._step_loss = torch.zeros((), device=self.args.device)
+        self._last_loss = torch.zeros((), device=args.device)
+        self._is_in_step = False
 
-    def train(self, train: Callable[..., Any], resume_from: Any) -> Any:
-        checkpoint, state = self.ranks.from_main(lambda: self._open(resume_from))
-        if state:
-            self.curator.load_state_dict(state["curator"])
-        announce_plan(self.options, self.windows, self.args)
-        try:
-            with self._attached():
-                result = train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        except BaseException:
-            self._close(wait=0)
-            raise
-        self._close(self.options.teacher_final_wait)
-        self.ranks.from_main(self._conclude)
-        return result
+    @contextmanager
+    def running(self, resume_from: str | bool | None) -> Iterator[str | None]:
+        """Gives the checkpoint that the trainer is to resume from."""
+        trainer = self.trainer
+        checkpoint, self._saved = self.ranks.from_main(lambda: self._open(resume_from))
+        announce_plan(self.options, self.windows, trainer.args)
+        with ExitStack() as stack:
+            if not self.observes and is_stock(trainer, "compute_loss"):  # TRL's loss divides by the count it is given
+                stack.enter_context(replaced(trainer, loss_is_scaled_for_ga=True, model_accepts_loss_kwargs=True))
+            stack.enter_context(self.journal.monitor.attached())
+            trainer.add_callback(self)
+            stack.callback(trainer.remove_callback, self)
+            stack.callback(self._this_step.close)
+            try:
+                yield str(checkpoint) if checkpoint else None
+            except BaseException:
+                self.journal.close(wait=0)
+                raise
+            self.journal.close(self.options.teacher_final_wait)
+        self.ranks.from_main(self.journal.conclude)
 
-    def _open(self, resume_from: Any) -> tuple[Path | None, dict[str, Any]]:
-        checkpoint = checkpoints.find_checkpoint(resume_from, self.args.output_dir) if resume_from else None
-        state = checkpoints.read_state(checkpoint) if checkpoint else {}
-        if checkpoint:
-            checkpoints.check_same_run(state["identity"], self._identity, checkpoint)
-            self.id, self.monitor.wandb_id = state["run"], state["wandb_id"]
-        elif resume_from:
-            say("The run had no checkpoint yet, so it starts again. Its teacher's replies are kept.")
-            earlier = self.folder.description()
-            self.id = earlier["run"] if earlier.get("identity") == self._identity else self.id
-        description = {
-            "run": self.id,
-            "identity": self._identity,
-            "options": vars(self.options),
-        }
-        self.folder.begin(
-            description, state.get("log_sizes", {}), RunFolder.of(checkpoint.parent) if checkpoint else None
-        )
-        description |= self.pool.record(self.folder.path)
-        self.folder.begin(description, state.get("log_sizes", {}))
-        if self.curator.has_teacher:
-            cache = self.folder.teacher_cache
-            self.curator.reflector = Reflector(
-                self.reflection, self.pool.encoder, self.options.reflect_on, cache, self.id
-            )
-            self.curator.reflector.resume(state.get("step", 0))
-        return checkpoint, state
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        """The trainer has now placed and sharded the model, and knows its step."""
+        trainer, options, step = self.trainer, self.options, self.trainer.state.global_step
+        self.student = Student(trainer.model, options.scoring_token_budget, self.ranks, trainer.accelerator.autocast)
+        self.student.keep_head_gathered()
+        self.leeway = Leeway.of(trainer, self.student)
+        examiner = self._examiner(self.reference) if self.reference else None
+        if examiner and self._saved:
+            examiner.load_state_dict(self._saved["examiner"])
+        rewriting = None
+        if examiner and self.setup.calls_teacher:
+            queue = self.journal.queue
+            schedule = Schedule(queue, options, self.selector, self.windows.after(step)) if queue else None
+            rewriting = Rewriting(schedule, examiner, self.ranks)
+        self.curator = Curator(examiner, self.selector, rewriting, self.ranks, trainer.args.seed)
+        self._upcoming = self.windows.after(step)
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        """What must stay the same for a resumed run to be the same run."""
-        return {
+    def begin_step(self, micro_batches: int) -> TrainingPass:
+        """Take a step as far as its training pass. In `observe`, that has no rows."""
+        self._step, self._is_in_step = self.curator.step(next(self._upcoming)), True
+        lesson = next(self._step)
+        assert isinstance(lesson, Lesson)
+        lesson = Lesson([], None) if self.observes else lesson
+        self.training_pass = TrainingPass(self.trainer, self.student, self.leeway, lesson, micro_batches, self.ranks)
+        return self.training_pass
+
+    def logged_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """A step with no rows repeats the last loss in the log, where a zero would look like a breakthrough."""
+        if not self.training_pass.is_finished:
+            return loss
+        self._last_loss = self._last_loss if self.training_pass.is_empty else loss
+        return self._last_loss
+
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+        if not self._is_in_step:
+            raise incompatibility("the trainer took a step without calling `get_batch_samples`")
+        if not self.training_pass.is_finished:
+            raise ValueError("Your `training_step` must call `super().training_step`, where curation weighs the rows.")
+        if self.training_pass.is_empty and not self.observes:
+            # Momentum and weight decay would move the weights even without a gradient.
+            self._this_step.enter_context(replaced(self.trainer.optimizer, step=lambda *_, **__: None))
+
+    def on_optimizer_step(self, *_: object, **__: object) -> None:
+        """No checkpoint can come between this and the step's count, so the logs never run ahead of one."""
+        self._this_step.close()
+        record, self._is_in_step = self._step.send(self.training_pass.reviewed), False
+        assert isinstance(record, StepRecord)
+        self.ranks.from_main(lambda: self.journal.add(record))
+
+    @contextmanager
+    def saving(self, folder: Path) -> Iterator[None]:
+        def begin() -> None:
+            examiner = self.curator.examiner
+            own = {"step": self.trainer.state.global_step, "identity": self._identity}
+            parts = {"selector": self.selector.state_dict(), "examiner": examiner and examiner.state_dict()}
+            checkpoints.begin_checkpoint(folder, own | parts | self.journal.state_dict())
+
+        with checkpoints.explaining_failure(folder):
+            self.ranks.from_main(begin)
+            yield
+
+    def _reference(self) -> Reference:
+        ahead = _STREAM_LOOK_AHEAD if self.pool.is_stream else 1
+        samples = self.pool.reference(_REFERENCE_ROWS * ahead)
+        return Reference(samples[:: -(-len(samples) // _REFERENCE_ROWS)], self.pool.encoder)
+
+    def _examiner(self, reference: Reference) -> Examiner:
+        options, has_teacher = self.options, self.setup.calls_teacher
+        checks = options.selection_policy == SelectionPolicy.CALIBRATED or has_teacher
+        if self.observes or not self.leeway.may_read:
+            depth = Depth.WHOLE if checks else Depth.HEAD
+        elif has_teacher and Reason.SUSPECT in options.reflect_on:
+            depth = Depth.WHOLE
+        else:
+            depth = Depth.HEAD if has_teacher or self.selector.needs_scores_first else Depth.NONE
+        return Examiner(Scorer(self.student, self.pool.encoder), reference, depth, options.needs_exact_scores, checks)
+
+    def _open(self, resume_from: str | bool | None) -> tuple[Path | None, dict[str, Any]]:
+        """On the main rank: find the checkpoint, and put the logs and the teacher's queue back as they were then."""
+        args, journal = self.trainer.args, self.journal
+        self._identity = {
             "data": self.pool.digest(),
-            "max_length": self.args.max_length,
+            "max_length": args.max_length,
             "tokenizer": self.pool.rendering_digest(),
             "keep_ratio": self.options.keep_ratio,
             "curation_mode": self.options.curation_mode,
             "global batch size": self.windows.batch,
-            "packing": self.args.packing,
+            "packing": args.packing,
             "seed": self.windows.seed,
         }
-
-    @contextmanager
-    def _attached(self) -> Iterator[None]:
-        trainer = self.trainer
-        changes: dict[str, Any] = {
-            "_save_checkpoint": partial(self._save_checkpoint, trainer._save_checkpoint),
-            "_save_rng_state": partial(self._save_rng_state, trainer._save_rng_state),
-            "get_batch_samples": partial(self._get_batch_samples, trainer.get_batch_samples),
-        }
-        if not self.observes:
-            changes["get_train_dataloader"] = self.windows.placeholder_loader
-            changes["training_step"] = partial(self._training_step, trainer.training_step)
-            if is_stock(trainer, "compute_loss"):  # TRL's loss always divides by the count that it is given
-                changes |= {"loss_is_scaled_for_ga": True, "model_accepts_loss_kwargs": True}
-        with replaced(trainer, **changes), self._this_step, ExitStack() as stack:
-            if self.ranks.is_main:
-                stack.enter_context(self.monitor.attached())
-            yield
-
-    @cached_property
-    def _screen(self) -> Screen:
-        """Made at the first step, once the trainer has placed and sharded the model."""
-        keep_head_gathered(self.trainer.model)
-        student = Student(
-            self.trainer.model, self.options.scoring_token_budget, self.ranks, self.trainer.accelerator.autocast
-        )
-        return Screen(Scorer(student, self.pool.encoder), self.reference)
-
-    @cached_property
-    def _upcoming(self) -> Iterator[Window]:
-        return self.windows.after(self.trainer.state.global_step)
-
-    def _curate(self) -> list[tuple[Sample, float]]:
-        kept, record = self.curator.curate(next(self._upcoming), self._screen)
-        if self.ranks.is_main:
-            record.write_to(self.folder)
-            self.monitor.add(record)
-        self.ranks.from_main(self.curator.health.stop_if_starved)
-        return kept
-
-    def _get_batch_samples(self, stock: Callable[..., Any], loader: Any, count: int, device: torch.device) -> Any:
-        trainer = self.trainer
-        self._this_step.close()
-        if trainer.state.global_step >= trainer.state.max_steps:  # resumed from the last checkpoint
-            trainer.control.should_training_stop = True
-            return [], None
-        if self.observes:
-            batches, tokens = stock(loader, count, device)
-            if batches:
-                self._curate()
-            return batches, tokens
-
-        batches, tokens = self.batcher.micro_batches(self._curate(), count)
-        if not tokens:
-            # Momentum and weight decay would move the weights even without a gradient.
-            self._this_step.enter_context(replaced(trainer.optimizer, step=lambda *_, **__: None))
-            self._this_step.enter_context(
-                replaced(trainer, _clip_grad_norm=lambda _: 0.0, _get_grad_norm=lambda *_, **__: 0.0)
+        checkpoint = checkpoints.find_checkpoint(resume_from, Path(str(args.output_dir))) if resume_from else None
+        saved = checkpoints.read_state(checkpoint) if checkpoint else {}
+        if checkpoint:
+            checkpoints.check_same_run(saved["identity"], self._identity, checkpoint, self.pool.encoder.tokenizer)
+            self.selector.load_state_dict(saved["selector"])
+            self._recall_repeats()
+        elif resume_from:
+            warn("This run has no checkpoint yet, so it starts again. Its teacher's replies are kept.")
+        shared = stock_texts(self.reference) if self.reference else []
+        announce_stock_texts(shared)
+        description = {"identity": self._identity, "options": vars(self.options), "stock_texts": shared}
+        journal.open(description, self.pool, checkpoint, saved, is_restart=bool(resume_from))
+        if self.setup.calls_teacher:
+            journal.queue = RewriteQueue(
+                self.setup.teacher, self.pool.encoder, journal.folder.teacher_cache, journal.lineage.run
             )
-        # A step with no rows repeats the last loss in the log, where a zero would look like a breakthrough.
-        self._skipped_loss = self._step_loss * (0 if tokens else 1 / count)
-        self._step_loss = torch.zeros_like(self._step_loss)
-        if not (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func):
-            return batches, None
-        # Without `average_tokens_across_devices`, nothing makes up for the averaging of gradients over ranks.
-        return batches, torch.tensor(
-            tokens / (1 if self.args.average_tokens_across_devices else self.ranks.count), device=device
-        )
+            journal.queue.resume(saved.get("step", 0))
+        elif self.setup.teacher.has_teacher:
+            say(f"`{self.options.curation_mode}` trains on the rows as they are, so the teacher isn't called.")
+        return checkpoint, saved
 
-    def _training_step(
-        self, stock: Callable[..., Any], model: Any, batch: MicroBatch, tokens: Any = None
-    ) -> torch.Tensor:
-        loss = self._skipped_loss
-        if not batch.is_skipped:
-            with ExitStack() as stack:
-                if self._allows_unpadded:
-                    stack.enter_context(unpadded(self._screen.scorer.student, batch))
-                if batch.weights is not None:
-                    stack.enter_context(weighted(self.trainer.model, batch.weights))
-                loss = stock(model, dict(batch), tokens)
-        self._step_loss = self._step_loss + loss
-        return loss
-
-    def _save_checkpoint(self, stock: Callable[..., None], model: Any, trial: Any) -> None:
-        step = self.trainer.state.global_step
-        folder = Path(self.trainer._get_output_dir(trial), f"checkpoint-{step}")
-
-        def state() -> dict[str, Any]:
-            own = {"run": self.id, "step": step, "identity": self._identity, "wandb_id": self.monitor.wandb_id}
-            return own | {"curator": self.curator.state_dict(), "log_sizes": self.folder.sync()}
-
-        def save() -> None:
-            self.ranks.from_main(lambda: checkpoints.begin_checkpoint(folder, state()))
-            stock(model, trial)
-
-        checkpoints.explaining_failure(folder, save)
-
-    def _save_rng_state(self, stock: Callable[[str], None], folder: str) -> None:
-        stock(folder)
-        self.ranks.gather(None)  # the main rank marks the checkpoint as whole next, so every rank must be done
-
-    def _close(self, wait: float) -> None:
-        if reflector := self.curator.reflector:
-            reflector.close(wait)
-            self.folder.append("rewrites", reflector.take_outcomes(), strict=False)
-
-    def _conclude(self) -> None:
-        totals = self.curator.totals
-        announce_result(self.options, totals, self.curator.teacher_reading(), self.folder.path)
-        if totals["drawn"] and not totals["kept"] and not self.observes:
-            raise NothingToLearnError(f"Every row was rejected, so the model has learned nothing. {explain(totals)}")
+    def _recall_repeats(self) -> None:
+        """The index of rows to compare with is too large for a checkpoint, and quick to make again."""
+        if self.selector.repeats:
+            for sample in self.pool.with_indices(self.selector.compared.counted()):
+                self.selector.repeats.add(sample)

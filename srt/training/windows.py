@@ -4,17 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
-from srt.curation.curator import Window
+from srt.curation.window import Window
 from srt.data.sample import Sample
-from srt.options import CurationOptions
+from srt.options import CurationOptions, Mode
 from srt.training.pool import Pool
+from srt.upstream import BuiltTrainer, train_sampler
 
 _ROUNDING = 1e-6
 
@@ -22,15 +23,15 @@ _ROUNDING = 1e-6
 class Windows:
     """Windows cut a running total of rows, or of tokens under packing, so that remainders carry over."""
 
-    def __init__(self, trainer: Any, pool: Pool, options: CurationOptions) -> None:
+    def __init__(self, trainer: BuiltTrainer, pool: Pool, options: CurationOptions) -> None:
         self.trainer, self.pool, self.args, self.share = trainer, pool, trainer.args, options.share_kept
         self.seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         self.batch = trainer.get_total_train_batch_size(self.args)
-        self.size = float(self.batch) if options.curation_mode == "observe" else self.batch / self.share
+        self.size = float(self.batch) if options.curation_mode == Mode.OBSERVE else self.batch / self.share
         self.steps_per_epoch = self.plain_steps_per_epoch = self.args.max_steps
         self._tokens: np.ndarray | None = None
         if pool.is_stream:
-            self.size *= self.args.max_length if self.args.packing else 1
+            self.size *= (self.args.packing and self.args.max_length) or 1
             return
         rounded = math.floor if self.args.dataloader_drop_last else math.ceil
         rows = self.epoch_cost = len(trainer.train_dataset)
@@ -44,21 +45,21 @@ class Windows:
     def placeholder_loader(self) -> DataLoader:
         """It tells the trainer how long an epoch is. Nothing is read from it."""
         rows_at_once = self.batch // self.args.gradient_accumulation_steps
-        rows: Any = range(self.steps_per_epoch * self.batch)
+        rows = cast(Dataset, range(self.steps_per_epoch * self.batch))
         return DataLoader(rows, batch_size=rows_at_once, generator=torch.Generator())
 
     def after(self, step: int) -> Iterator[Window]:
         return self._from_stream(step) if self.pool.is_stream else self._from_table(step)
 
-    def _cost(self, tokens: Any) -> Any:
-        return np.minimum(tokens, self.args.max_length) if self.args.packing_strategy == "bfd" else tokens
+    def _cost(self, tokens: np.ndarray) -> np.ndarray:
+        return np.minimum(tokens, self.args.max_length or tokens) if self.args.packing_strategy == "bfd" else tokens
 
     def _window(self, step: int, epoch: int, samples: list[Sample], before: float, after: float) -> Window:
         places = math.ceil(self.share * after - _ROUNDING) - math.ceil(self.share * before - _ROUNDING)
         if self.args.packing and self.args.packing_strategy == "bfd":
             limit = self.args.max_length
             samples = [replace(sample, ids=sample.ids[:limit], labels=sample.labels[:limit]) for sample in samples]
-        return Window(step, epoch, samples, places, self.args.packing, self.trainer.state.max_steps - step)
+        return Window(step, epoch, samples, places, self.trainer.state.max_steps, self.steps_per_epoch)
 
     def _from_table(self, done: int) -> Iterator[Window]:
         for epoch in count(done // self.steps_per_epoch):
@@ -75,8 +76,7 @@ class Windows:
                 samples = self.pool.at(order[cuts[number] : cuts[number + 1]])
                 step = epoch * self.steps_per_epoch + number + 1
                 window = self._window(step, epoch, samples, float(drawn[number]), float(drawn[number + 1]))
-                window.dropped = self.pool.dropped() if number == 0 else []
-                yield window
+                yield replace(window, dropped=tuple(self.pool.dropped())) if number == 0 else window
 
     def _from_stream(self, done: int) -> Iterator[Window]:
         step = 0
@@ -84,7 +84,7 @@ class Windows:
             samples: list[Sample] = []
             before = total = number = 0
             for sample in self.pool.stream():
-                cost = int(self._cost(len(sample.ids))) if self.args.packing else 1
+                cost = int(self._cost(np.array(len(sample.ids)))) if self.args.packing else 1
                 if samples and total + cost > (number + 1) * self.size + _ROUNDING:
                     step, number = step + 1, number + 1
                     if step > done:
@@ -105,7 +105,7 @@ class Windows:
             return np.arange(size)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed + epoch)
-            sampler = None if self.args.packing else self.trainer._get_train_sampler(self.trainer.train_dataset)
+            sampler = None if self.args.packing else train_sampler(self.trainer)
             if sampler is None or type(sampler) in (RandomSampler, BatchRebalanceSampler):
                 return torch.randperm(size, dtype=torch.int32).numpy()
             if hasattr(sampler, "set_epoch"):

@@ -1,16 +1,18 @@
 """What curation can't be combined with."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from datasets import Dataset, IterableDataset
-from trl import SFTTrainer
+from trl import SFTConfig, SFTTrainer
 
 from srt.data.files import preview
 from srt.data.forms import columns_of, required_column
+from srt.data.tables import Rows
 from srt.options import CurationOptions
+from srt.upstream import BuiltTrainer
 
 
-def check_arguments(args: Any) -> None:
+def check_arguments(args: SFTConfig) -> None:
     parallelism = getattr(args, "parallelism_config", None)
     refusals = {
         "`truncation_mode='keep_end'` cuts off the instruction, which scoring needs. Use 'keep_start'.": (
@@ -26,28 +28,39 @@ def check_arguments(args: Any) -> None:
     _refuse(refusals)
 
 
-def check_trainer(trainer: Any) -> None:
+def check_trainer(trainer: BuiltTrainer) -> None:
     check_arguments(trainer.args)
     adapter = getattr(trainer.model, "active_peft_config", None)
-    dataset = trainer.train_dataset
     refusals = {
-        "Only text can be scored. Remove the images, or use SFTTrainer.": trainer._is_vision_dataset,
         "Prompt and prefix tuning aren't supported. Use LoRA.": getattr(adapter, "is_prompt_learning", False),
         "Tensor parallelism isn't supported. Use DDP, FSDP2 or DeepSpeed ZeRO.": trainer.get_tp_size() > 1,
         "Curation draws the batches itself, so it can't use your `get_train_dataloader` or `get_batch_samples`. "
         "Override `_get_train_sampler`, or pass a `data_collator`.": any(
-            getattr(type(trainer), name) is not getattr(SFTTrainer, name) or name in vars(trainer)
-            for name in ("get_train_dataloader", "get_batch_samples")
-        ),
-        "Scoring needs the ids that training sees. Make `train_dataset` a Dataset with `input_ids`, or drop "
-        "`skip_prepare_dataset`.": not (
-            isinstance(dataset, Dataset | IterableDataset) and any("input_ids" in row for row in preview(dataset))
+            not is_stock(trainer, name) for name in ("get_train_dataloader", "get_batch_samples")
         ),
     }
     _refuse(refusals)
 
 
-def with_actual_columns(options: CurationOptions, dataset: Any) -> CurationOptions:
+def check_rows(prepared: object) -> None:
+    if not (isinstance(prepared, Dataset | IterableDataset) and any("input_ids" in row for row in preview(prepared))):
+        raise ValueError(
+            "Scoring needs the ids that training sees. Make `train_dataset` a Dataset with `input_ids`, or drop "
+            "`skip_prepare_dataset`."
+        )
+
+
+def is_stock(trainer: BuiltTrainer, method: str) -> bool:
+    """Whether the script has left a method as TRL has it."""
+    own = (each for each in type(trainer).__mro__ if each not in SFTTrainer.__mro__ and not _is_ours(each))
+    return method not in vars(trainer) and not any(method in vars(each) for each in own)
+
+
+def _is_ours(trainer_class: type) -> bool:
+    return trainer_class.__module__.startswith("srt.")
+
+
+def with_actual_columns(options: CurationOptions, dataset: Rows) -> CurationOptions:
     """The options, with each column's name spelled as the data spells it."""
     columns = columns_of(preview(dataset))
     named = {name: getattr(options, name) for name in ("select_within", "protect_column")}
@@ -56,7 +69,7 @@ def with_actual_columns(options: CurationOptions, dataset: Any) -> CurationOptio
     )
 
 
-def _refuse(refusals: dict[str, Any]) -> None:
+def _refuse(refusals: Mapping[str, object]) -> None:
     for message, applies in refusals.items():
         if applies:
             raise ValueError(message)

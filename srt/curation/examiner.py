@@ -1,0 +1,213 @@
+"""Samples in, candidates out: what the student reads of each row, and what the scores and checks make of that."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from srt.data.sample import OK, Sample
+from srt.distributed import Ranks
+from srt.kernels.tree import Query
+from srt.reporting.records import StepRecord
+from srt.scoring.estimates import Estimator, Glance, paired, sketch
+from srt.scoring.neighbours import MIXED
+from srt.scoring.reference import Reference
+from srt.scoring.scores import Scorer, Scores
+from srt.scoring.student import Losses, Student
+from srt.scoring.turns import Turn, is_read_by_training
+from srt.selection.decision import Candidate
+from srt.selection.gate import Gate, GateHistory, relevance_of
+
+_WARM_UP_ROWS, _WARM_UP_EXACT, _WARM_UP_DECOYS = 48, 12, 32
+_ROWS_PER_EXACT = 24
+_EXACT_REMEMBERED = 96
+_ROWS_PER_DECOY, _MOST_DECOYS = 4, 16
+_DECOYS_FOR_A_KIND = 4
+
+
+class Depth(IntEnum):
+    """How much of a row's answers is read, in their context, before it is decided on."""
+
+    NONE = 0  # the training pass will read them
+    HEAD = 1
+    WHOLE = 2
+
+
+class Examiner:
+    """Every rank makes the same calls and shares the work, except in `complete`.
+
+    `begin` fixes the calibration for a step. Saved state changes only in `remember`, once the step is over.
+    """
+
+    def __init__(self, scorer: Scorer, reference: Reference, depth: Depth, is_exact: bool, checks: bool) -> None:
+        self.scorer, self.reference, self.depth, self.is_exact, self.checks = scorer, reference, depth, is_exact, checks
+        self.history = GateHistory()
+        self.pairs: list[list[list[float]]] = []  # sketches of rows that were also scored in full
+        self.gate, self.estimator = Gate(reference, self.history), Estimator.fit(self.pairs)
+        self.decoy_scores: list[Scores] = []
+        self._history_so_far = self.history
+        self._alone = scorer.student.alone()
+        self._seconds_alone = 0.0
+
+    def begin(self, samples: Sequence[Sample], step: int, seed: int) -> list[Candidate]:
+        """Examine a step's window, beside fresh decoys and a few rows scored in full."""
+        rng = random.Random(f"{seed}/{step}")
+        self.scorer.student.tokens_forwarded = self._alone.tokens_forwarded = self._seconds_alone = 0
+        if not self.pairs:
+            self._warm_up(rng)
+        usable = [place for place, sample in enumerate(samples) if sample.status == OK]
+        exact = rng.sample(usable, min(len(usable), _quota(len(samples), _ROWS_PER_EXACT, step)))
+        rows = self._rows(samples)
+        decoys = self._decoys(rows, min(_MOST_DECOYS, _quota(len(samples), _ROWS_PER_DECOY, step)), rng)
+        candidates, decoys, losses = self._read(rows, self.depth, exact, decoys)
+        self._calibrate(self.history, decoys, losses)
+        return self._judged(candidates, self.scorer.student)
+
+    def examine(self, samples: Sequence[Sample], depth: Depth, exactly: bool = False) -> list[Candidate]:
+        """Examine more rows under this step's calibration."""
+        candidates, _, _ = self._read(self._rows(samples), depth, range(len(samples) if exactly else 0), [])
+        return self._judged(candidates, self.scorer.student)
+
+    def complete(self, candidates: Sequence[Candidate], predictions: Sequence[np.ndarray]) -> list[Candidate]:
+        """Examine rows again on this rank alone, given the training pass's predictions for each of their tokens."""
+        started = time.monotonic()
+        whole = [
+            replace(candidate, turns=tuple(turn.read_in_row(own) for turn in candidate.turns))
+            for candidate, own in zip(candidates, predictions, strict=True)
+        ]
+        whole = self._judged(whole, self._alone)
+        self._seconds_alone += time.monotonic() - started
+        return whole
+
+    def remember(self, candidates: Sequence[Candidate]) -> None:
+        inspections = (each.inspection for each in candidates)
+        self.history = self._history_so_far.with_rows(inspections, self.gate.is_active)
+        self.pairs = [*self.pairs, *self._pairs(candidates)][-_EXACT_REMEMBERED:]
+
+    def describe(self, record: StepRecord, ranks: Ranks) -> StepRecord:
+        """The record, with the gate's state and what the step's scoring cost."""
+        return replace(
+            record,
+            decoys=self.decoy_scores,
+            gate=self.gate.reading(),
+            estimates=self.estimator.errors,
+            tokens_scored=self.scorer.student.tokens_forwarded + sum(ranks.gather(self._alone.tokens_forwarded)),
+            seconds=record.seconds + self._seconds_alone,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"gate": vars(self.history), "pairs": self.pairs}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history, self.pairs = GateHistory(**state["gate"]), state["pairs"]
+
+    def _warm_up(self, rng: random.Random) -> None:
+        """Rows from all over the pool give the gate and the estimates a history before the first step."""
+        samples = self.reference.samples
+        rows = self._rows(rng.sample(samples, min(len(samples), _WARM_UP_ROWS if self.checks else _WARM_UP_EXACT)))
+        decoys = self._decoys(
+            rows, max(_WARM_UP_DECOYS, _DECOYS_FOR_A_KIND * len({each.turns[0].kind for each in rows})), rng
+        )
+        candidates, decoys, losses = self._read(rows, Depth.HEAD, range(_WARM_UP_EXACT), decoys)
+        self._calibrate(self.history, decoys, losses)
+        self.remember(self._judged(candidates, self.scorer.student))
+
+    def _rows(self, samples: Sequence[Sample]) -> list[Candidate]:
+        return [
+            replace(unscored(sample), turns=turns)
+            for sample, turns in zip(samples, self.reference.turns(samples), strict=True)
+        ]
+
+    def _decoys(self, rows: Sequence[Candidate], count: int, rng: random.Random) -> list[Candidate]:
+        """Each goes to the kind of row that has had the fewest lately."""
+        at_hand = [(each.sample, each.turns[0]) for each in rows if each.turns]
+        recent, decoys = Counter(kind for kind, _ in self.history.decoys), []
+        for _ in range(count if at_hand and self.checks else 0):
+            sample, turn = min(
+                rng.sample(at_hand, len(at_hand)),
+                key=lambda row: recent[row[1].kind] / (3 if row[1].kind == MIXED else 1),
+            )
+            recent[turn.kind] += 1
+            if decoy := self.reference.decoy(sample, turn, at_hand, rng):
+                decoys.append(replace(unscored(decoy[0]), turns=decoy[1:]))
+        return decoys
+
+    def _read(
+        self, rows: Sequence[Candidate], depth: Depth, exact: Collection[int], decoys: Sequence[Candidate]
+    ) -> tuple[list[Candidate], list[Candidate], Losses]:
+        """One round of passes, in which texts that start alike are read once."""
+        exactly = {row for place, row in enumerate(rows) if row.turns and (self.is_exact or place in exact)}
+        in_context: dict[Turn, Query] = {each.turns[0]: each.turns[0].head_query for each in decoys}
+        for row in rows:
+            if row in exactly or depth == Depth.WHOLE or not is_read_by_training(row.sample):
+                in_context |= {turn: turn.whole_query for turn in row.turns}
+            elif depth == Depth.HEAD:
+                in_context |= {turn: turn.head_query for turn in row.turns[:1]}
+        queries = [*in_context.values(), *(Query.of(self.reference.blank, each.turns[0].head) for each in decoys)]
+        for row in (each for each in (*rows, *decoys) if each.turns):
+            queries += Glance.queries(row.sample, row.turns[0], self.scorer)
+            queries += self.scorer.queries(row.sample) if row in exactly else []
+        predictions = self.scorer.student.predictions(
+            queries, with_entropy=self.checks and (depth > Depth.NONE or bool(exactly))
+        )
+        losses = {query: each[0] for query, each in predictions.items()}
+
+        def read(row: Candidate) -> Candidate:
+            if not row.turns:
+                return row
+            return replace(
+                row,
+                turns=tuple(
+                    turn.read(predictions[in_context[turn]]) if turn in in_context else turn for turn in row.turns
+                ),
+                glance=Glance.of(row.sample, row.turns[0], self.scorer, losses),
+                scores=self.scorer.exact(row.sample, self.scorer.queries(row.sample), losses)
+                if row in exactly
+                else row.scores,
+                estimated=row not in exactly,
+            )
+
+        return list(map(read, rows)), list(map(read, decoys)), losses
+
+    def _calibrate(self, history: GateHistory, decoys: Sequence[Candidate], losses: Losses) -> None:
+        relevance = relevance_of([each.turns[0] for each in decoys], self.reference, losses)
+        self._history_so_far = history.with_decoys(relevance)
+        self.gate, self.estimator = Gate(self.reference, self._history_so_far), Estimator.fit(self.pairs)
+        self.decoy_scores = [scores for each in decoys if (scores := self._scores(each)).ifd is not None]
+
+    def _judged(self, candidates: Sequence[Candidate], student: Student) -> list[Candidate]:
+        inspections = self.gate.inspect([each.turns if self.checks else () for each in candidates], student)
+        return [
+            replace(candidate, scores=self._scores(candidate), inspection=inspection)
+            for candidate, inspection in zip(candidates, inspections, strict=True)
+        ]
+
+    def _scores(self, row: Candidate) -> Scores:
+        if not (row.estimated and row.glance):
+            return row.scores
+        if row.is_unread:
+            return row.scores if np.isfinite(np.concatenate(row.glance)).all() else Scores.of(row.sample, [np.nan])
+        return self.estimator.scores(row.sample, sketch(row.sample, row.turns, row.glance))
+
+    def _pairs(self, candidates: Sequence[Candidate]) -> list[list[list[float]]]:
+        """Each exact row is sketched as if only its head had been read, which is when estimates matter most."""
+        return [
+            paired(sketch(each.sample, [each.turns[0].only_head()], each.glance), each.scores)
+            for each in candidates
+            if each.glance and not each.estimated and each.scores.status == OK
+        ]
+
+
+def unscored(sample: Sample) -> Candidate:
+    tokens = len(sample.response_ids) if sample.status == OK else None
+    return Candidate(sample, Scores(sample.index, sample.status, response_tokens=tokens, truncated=sample.truncated))
+
+
+def _quota(rows: int, rows_per_item: int, step: int) -> int:
+    """A step's whole share, with remainders spread over the steps."""
+    return rows * step // rows_per_item - rows * (step - 1) // rows_per_item

@@ -1,0 +1,235 @@
+"""The checks that every trained answer must pass. To add one, give it a `Cause`, a class and a place in `CHECKS`."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from itertools import islice
+from statistics import median
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from scipy.special import expit, logsumexp
+
+from srt.data.sample import Tokens
+from srt.kernels.tree import Query
+from srt.scoring.degenerate import is_echo, repeated_phrase
+from srt.scoring.reference import Reference
+from srt.scoring.student import Losses
+from srt.scoring.turns import Turn
+from srt.selection.mixture import Mixture
+
+_MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
+_LEAST_PEERS = 8
+_UNSPACED_STOPS = ("。", "！", "？")
+_WORD = re.compile(r"[^\W\d_]+")
+
+
+class Cause(StrEnum):
+    ECHO = auto()
+    LOOP = auto()
+    UNRELATED = auto()
+    JUMBLED = auto()
+    CUT_OFF = auto()
+    RUNS_ON = auto()
+
+
+class Finding(NamedTuple):
+    cause: Cause
+    evidence: float  # the check's statistic
+    probability: float  # that the answer has this fault
+
+
+@dataclass(frozen=True)
+class Check:
+    """A check as it is calibrated for one step."""
+
+    cause: ClassVar[Cause]
+    meaning: ClassVar[str]  # the fault, in plain words
+    unit: ClassVar[str]  # what its evidence counts
+    needs_sight: ClassVar[bool] = True  # it is skipped while the student can't tell the pool's rows from decoys
+
+    reference: Reference
+    recent: Sequence[tuple[int, float]]  # the kind of each recent turn, and this check's evidence on it
+    relevance: Mixture | None
+
+    def questions(self, turn: Turn) -> list[Query]:
+        """Further texts that the student must read before `examine`."""
+        return []
+
+    def examine(self, turn: Turn, losses: Losses) -> Finding | None:
+        """None where the check has nothing to go on."""
+        raise NotImplementedError
+
+    def usual(self, turn: Turn) -> float | None:
+        """The median evidence on recent turns of this one's kind, or of any kind if those are few."""
+        for peers in ([value for kind, value in self.recent if kind == turn.kind], [value for _, value in self.recent]):
+            if len(peers) >= _LEAST_PEERS:
+                return median(peers[-64:])
+        return None
+
+    def after_blank(self, tokens: Tokens) -> Query:
+        return Query.of(self.reference.blank, tokens)
+
+
+class Echo(Check):
+    cause = Cause.ECHO
+    meaning = "the answer repeats the instruction"
+    unit = "share of similar rows that copy theirs too"
+    needs_sight = False
+
+    def examine(self, turn: Turn, losses: Losses) -> Finding | None:
+        own = turn.said.removeprefix(self.reference.encoder.text_of(turn.answer[: turn.opening]))
+        if not is_echo(turn.asked, turn.said) or _share_copied(own, turn.asked) < 0.8:
+            return None
+        # A task that copies its input leaves out the words that set the task, and the rows like it do the same.
+        copied = _share_copied(turn.asked, turn.said)
+        votes = [
+            (_share_copied(other.said, other.asked) > 0.7, similarity**2 + 1e-6)
+            for place, similarity in self.reference.neighbours.nearest(turn.instruction, 10)
+            if (other := self.reference.first_turns[place]).context != turn.context
+        ]
+        share = sum(weight for copies, weight in votes if copies) / (sum(weight for _, weight in votes) or 1)
+        return Finding(self.cause, share, float(copied >= 0.4 and share < (0.85 if copied == 1 else 0.5)))
+
+
+class Loop(Check):
+    cause = Cause.LOOP
+    meaning = "the answer repeats one phrase over and over"
+    unit = "repeats"
+    needs_sight = False
+
+    def examine(self, turn: Turn, losses: Losses) -> Finding | None:
+        times = self._repeats(turn)
+        if not times:
+            return None
+        nearest = self.reference.neighbours.nearest(turn.instruction, 10)
+        is_the_task = sum(bool(self._repeats(self.reference.first_turns[place])) for place, _ in nearest) >= 7
+        return Finding(self.cause, times, float(not is_the_task))
+
+    def _repeats(self, turn: Turn) -> float:
+        """Digits, rules and cells repeat in good answers. So do labels for the input's words, and choruses."""
+        phrase, times = repeated_phrase(turn.answer) or ((), 0.0)
+        text = self.reference.encoder.text_of(phrase) if phrase else ""
+        words = _WORD.findall(text)
+        is_prose = len("".join(words)) > len(text) / 2
+        is_labelling = len(set(words)) <= 2 and len(words) * times <= len(turn.asked.split())
+        is_refrain = times < 5.5 and ("\n" in text or len(phrase) * times < 0.8 * len(turn.answer))
+        return times if is_prose and not (is_labelling or is_refrain) else 0.0
+
+
+class Unrelated(Check):
+    cause = Cause.UNRELATED
+    meaning = "the answer fits its instruction no better than another row's would"
+    unit = "nats that the instruction saves on the answer's first tokens"
+
+    def questions(self, turn: Turn) -> list[Query]:
+        return [self.after_blank(turn.head)] if len(turn.losses) >= len(turn.head) else []
+
+    def examine(self, turn: Turn, losses: Losses) -> Finding | None:
+        for query in self.questions(turn):
+            saved = float((losses[query] - turn.losses[: len(turn.head)]).clip(-_MOST_HARM).sum())
+            return Finding(
+                self.cause, saved, self.relevance.junk_probability(saved, turn.kind) if self.relevance else 0
+            )
+        return None
+
+
+class Jumbled(Check):
+    cause = Cause.JUMBLED
+    meaning = "the answer's words are in no order"
+    unit = "nats a token that shuffling its words adds"
+
+    def questions(self, turn: Turn) -> list[Query]:
+        own = turn.losses[turn.opening : len(turn.answer)]
+        if len(own) < 5 or own.mean() < 4.2:  # text that the student finds this easy has an order
+            return []
+        encoder = self.reference.encoder
+        words = encoder.text_of(turn.answer[turn.opening :][:32]).split()
+        if sum(word.isalpha() and len(word) > 1 for word in words) < max(4, 0.6 * len(words)):  # lists have no order
+            return []
+        rng = random.Random(0)
+        orders = [words, rng.sample(words, len(words)), rng.sample(words, len(words))]
+        return [self.after_blank(ids) for ids in encoder.text_ids([" ".join(order) for order in orders])]
+
+    def examine(self, turn: Turn, losses: Losses) -> Finding | None:
+        if not (queries := self.questions(turn)):
+            return None
+        as_written, *shuffled = (float(losses[query].mean()) for query in queries)
+        added = float(np.mean(shuffled)) - as_written
+        return Finding(self.cause, added, float(expit((0.7 - added) / 0.2)))
+
+
+class CutOff(Check):
+    cause = Cause.CUT_OFF
+    meaning = "the answer stops in the middle"
+    unit = "nats of surprise at the end"
+
+    def questions(self, turn: Turn) -> list[Query]:
+        """A whole sentence that lacks its full stop also ends oddly, but there the student would take a full stop."""
+        if self._excess(turn) <= 0:
+            return []
+        text = (turn.context + turn.answer)[-48:]
+        return [Query.of(text, closer) for closer in self.reference.closers]
+
+    def examine(self, turn: Turn, losses: Losses) -> Finding | None:
+        if len(turn.losses) <= len(turn.answer):
+            return None
+        closing = [-losses[query].sum() for query in self.questions(turn)]
+        margin = min(self._excess(turn), -logsumexp(closing) - 2.8) if closing else -np.inf
+        return Finding(self.cause, float(turn.losses[-1]), float(expit(2 * margin)))
+
+    def _excess(self, turn: Turn) -> float:
+        usual = self.usual(turn)
+        if usual is None or len(turn.losses) <= len(turn.answer) or len(turn.answer) < 5:
+            return -np.inf
+        return float(turn.losses[-1]) - usual - 4.0
+
+
+class RunsOn(Check):
+    cause = Cause.RUNS_ON
+    meaning = "the answer runs on into other text"
+    unit = "nats that all before saves on the text after its most surprising break"
+
+    def questions(self, turn: Turn) -> list[Query]:
+        return list(self._breaks(turn).values())
+
+    def examine(self, turn: Turn, losses: Losses) -> Finding | None:
+        savings = []
+        for place, query in self._breaks(turn).items():
+            afresh = losses[query]
+            savings.append(float((afresh - turn.losses[place : place + len(afresh)]).sum()))
+        if not savings:
+            return None
+        usual = self.usual(turn) or 0.0
+        return Finding(self.cause, min(savings), float(expit(0.37 * min(usual, 26) - min(savings))) * (usual > 12))
+
+    def _breaks(self, turn: Turn) -> dict[int, Query]:
+        """The most surprising places where a sentence may start, each with the text from there as a new answer."""
+        if not turn.is_whole or not turn.said or len(turn.answer) < 7:
+            return {}
+        surprise = np.correlate(turn.surprise, [1, 0.5, 0.5])[:-2]
+        ranked = (place for place in np.argsort(-surprise).tolist() if place > turn.opening and surprise[place] > 2)
+        places = islice((place for place in ranked if self._may_start(turn.answer, place)), 3)
+        return {place: self.after_blank(turn.answer[place : place + self.reference.head_tokens]) for place in places}
+
+    def _may_start(self, answer: Tokens, place: int) -> bool:
+        text_of = self.reference.encoder.text_of
+        before = text_of(answer[place - 1 : place])
+        after = text_of(answer[place - 1 : place + 2]).removeprefix(before)
+        is_apart = before[-1:].isspace() or after[:1].isspace() or before.endswith(_UNSPACED_STOPS)
+        return is_apart and not (after.strip()[:1].islower() or before.endswith(","))
+
+
+CHECKS: tuple[type[Check], ...] = (Echo, Loop, Unrelated, Jumbled, CutOff, RunsOn)  # the first to object is the cause
+
+
+def _share_copied(text: str, other: str) -> float:
+    """How much of `text` is in `other`, by runs of four letters, which serve for any script."""
+    own, theirs = ({each[start : start + 4] for start in range(len(each) - 3)} for each in map(_letters, (text, other)))
+    return len(own & theirs) / len(own) if own else float(_letters(text) in _letters(other))
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text[:4000].casefold()))
