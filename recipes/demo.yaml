@@ -6,6 +6,7 @@ teacher_model: HuggingFaceTB/SmolLM2-360M-Instruct
 teacher_max_calls: 8
 teacher_max_tokens: 160
 teacher_final_wait: 10
+rewrite_share: 0
 reflect_on: [misaligned]
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 1

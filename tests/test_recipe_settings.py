@@ -6,10 +6,11 @@ import sys
 import psutil
 import pytest
 import torch
-from helpers import ROOT, run_python
+from helpers import ROOT, run_python, toy_rows
 
+from srt.data.files import load_data
 from srt.recipe import hardware
-from srt.recipe.settings import QLORA, complete, parse
+from srt.recipe.settings import QLORA, complete, fit_to_teacher_budget, parse
 
 
 @pytest.fixture
@@ -72,6 +73,30 @@ def test_precision_suits_the_gpu(gpu, native_bf16, given, expected):
 def test_checkpointing_is_on_for_a_gpu_unless_refused(parsed, monkeypatch, flags, expected):
     monkeypatch.setattr(hardware, "has_accelerator", lambda: True)
     assert parsed(f"--bf16 false {flags}")[1].gradient_checkpointing is expected
+
+
+def test_the_baseline_trains_on_every_row(parsed):
+    assert parsed("")[1].drop_duplicates
+    args = parsed("--baseline --keep_ratio 0.25 --teacher_model any --min_ifd 0.3 --response_column reply")[1]
+    assert (args.curation_mode, args.keep_ratio, args.response_column) == ("off", 1, "reply")
+    assert not (args.teacher_model or args.rewrite_share or args.drop_duplicates or args.min_ifd)
+
+
+@pytest.mark.parametrize(
+    "flags, rows, share, calls, steps",
+    [
+        ("", 2000, 1, 2500, 24),
+        ("", 100, 1, 2500, 3),
+        ("--teacher_max_calls 1280 --rewrite_share 0.5", 2000, 0.5, 1280, 24),
+        ("--max_steps 7", 100, 1, 2500, 7),
+        ("--num_train_epochs 1", 100, 1, 2500, -1),
+        ("--rewrite_share 0", 100, 0, 1000, -1),
+    ],
+)
+def test_a_teacher_brings_the_papers_small_data_schedule(parsed, flags, rows, share, calls, steps):
+    script, args, _ = parsed(f"--teacher_model any {flags}")
+    fit_to_teacher_budget(script, args, load_data(toy_rows(rows)))
+    assert (args.rewrite_share, args.teacher_max_calls, args.max_steps) == (share, calls, steps)
 
 
 def test_help_shows_the_recipes_defaults(parsed, capsys):

@@ -53,6 +53,7 @@ def test_each_recipe_and_its_baseline(student, data, recipe, baseline):
         ROOT / f"recipes/{recipe}.py", "--config", "small.yaml", "--dataset_name", data, "--baseline", baseline, *SMALL
     )
     assert Path("out/adapter_model.safetensors").exists()
+    assert any(step["tokens_scored"] for step in read_lines("out/curation/steps.jsonl")) != baseline
     assert "### Response" in Path("out/chat_template.jinja").read_text()
 
 
@@ -109,11 +110,12 @@ def test_two_processes_compare_gemma_with_its_baseline(data, tmp_path):
     chats(toy_rows(32)).to_json("chats.jsonl")
     flags = ["--model_name_or_path", save_family("gemma3", tmp_path / "gemma"), "--dataset_name", "chats.jsonl"]
     flags += ["--output_dir", "out", "--load_in_4bit", False, "--compare_baseline", *SMALL]
+    flags += ["--gradient_checkpointing", True]  # with it, DDP looks for unused parameters only if it is told to
     result = run_python(ROOT / "recipes/alpaca_7b.py", *flags, processes=2)
     comparison = json.loads(Path("out/curation/comparison.json").read_text())
     assert comparison["format_version"] == 1 and result.stdout.count(comparison["verdict"]) == 1
     curated, baseline = (comparison[side]["spending"] for side in "ab")
-    assert curated["steps"] == baseline["steps"] == 2
+    assert curated["steps"] == baseline["steps"] == 2 and curated["tokens_scored"] > baseline["tokens_scored"] == 0
     (logged,) = Path("out/wandb").glob("offline-*")
     assert {"eval/loss", "comparison/loss_low"} <= {name for line in wandb_files.history(logged) for name in line}
 

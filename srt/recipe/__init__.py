@@ -13,7 +13,7 @@ from srt.extras import require
 from srt.recipe import hardware
 from srt.recipe.baseline import Baseline, check_comparable
 from srt.recipe.data import Splits, load_splits
-from srt.recipe.settings import logs_to_wandb, parse
+from srt.recipe.settings import fit_to_teacher_budget, logs_to_wandb, parse
 from srt.trainer import SRTTrainer
 
 
@@ -26,6 +26,7 @@ def run(**defaults: Any) -> None:
         if script.compare_baseline:
             check_comparable(script, args)
         data = load_splits(script, args)
+        fit_to_teacher_budget(script, args, data.train)
         if logs_to_wandb(args):
             _log_offline_without_a_login(output_dir)
         trainer = _trainer(args, model, data)

@@ -36,6 +36,7 @@ QLORA = {
     "save_total_limit": 2,
     "report_to": "wandb",
     "keep_ratio": 0.5,
+    "drop_duplicates": True,
     "reflect_on": ["misaligned", "outranked", "too_easy"],
 }
 
@@ -91,7 +92,7 @@ class _Parser(TrlParser):
 def complete(given: Settings, recipe: Settings) -> Settings:
     """The recipe's defaults, under those that follow from what was given, under what was given."""
     chosen = recipe | given
-    settings = recipe | _device(chosen) | _batch(given, chosen) | _evaluation(chosen) | given
+    settings = recipe | _device(chosen) | _batch(given, chosen) | _teacher(given, chosen) | _evaluation(chosen) | given
     return settings | uncurated() if chosen.get("baseline") else settings
 
 
@@ -101,7 +102,7 @@ def logs_to_wandb(args: SRTConfig) -> bool:
 
 def uncurated() -> Settings:
     """The options that train on every row as it is."""
-    options = asdict(CurationOptions(curation_mode="observe"))
+    options = asdict(CurationOptions(curation_mode="off"))
     return {name: value for name, value in options.items() if name not in ColumnOptions.__dataclass_fields__}
 
 
