@@ -6,25 +6,41 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from srt.callback import SRTCallback
     from srt.config import SRTConfig
+    from srt.curation.health import NothingToLearnError
+    from srt.curation.offline import score
+    from srt.data.sample import Sample
     from srt.reflection.prompts import Prompts
     from srt.reflection.protocol import Request, Rewrite
-    from srt.scoring.dataset import score
     from srt.selection.decision import Candidate, Policy
     from srt.trainer import SRTTrainer
 
-__all__ = ["Candidate", "Policy", "Prompts", "Request", "Rewrite", "SRTCallback", "SRTConfig", "SRTTrainer", "score"]
+__all__ = [
+    "Candidate",
+    "NothingToLearnError",
+    "Policy",
+    "Prompts",
+    "Request",
+    "Rewrite",
+    "SRTCallback",
+    "SRTConfig",
+    "SRTTrainer",
+    "Sample",
+    "score",
+]
 
 # Imported on first use, so that `srt --help` does not wait for torch.
 _MODULES = {
-    "Candidate": "srt.selection.decision",
-    "Policy": "srt.selection.decision",
-    "Prompts": "srt.reflection.prompts",
-    "Request": "srt.reflection.protocol",
-    "Rewrite": "srt.reflection.protocol",
+    "SRTTrainer": "srt.trainer",
     "SRTCallback": "srt.callback",
     "SRTConfig": "srt.config",
-    "SRTTrainer": "srt.trainer",
-    "score": "srt.scoring.dataset",
+    "score": "srt.curation.offline",
+    "Sample": "srt.data.sample",
+    "Candidate": "srt.selection.decision",
+    "Policy": "srt.selection.decision",
+    "Request": "srt.reflection.protocol",
+    "Rewrite": "srt.reflection.protocol",
+    "Prompts": "srt.reflection.prompts",
+    "NothingToLearnError": "srt.curation.health",
 }
 
 

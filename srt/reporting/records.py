@@ -45,15 +45,10 @@ class StepRecord:
             "epoch": self.epoch,
             "estimated": candidate.estimated,
             "gate_statistic": min(relevance, default=None),
-            "junk_probability": candidate.junk_probability if relevance else None,
-            "doubt": _finite(candidate.doubt) if relevance else None,
             "origin": "rewrite" if decision.sample.is_rewrite else "original",
             "decision": "kept" if decision.is_kept else "rejected",
             "weight": decision.weight,
-            "reason": decision.reason,
-            "cause": decision.cause,
-            "evidence": _finite(decision.evidence),
-            "duplicate_of": decision.duplicate_of,
+            **verdict_of(decision),
         }
 
     def _summary(self) -> dict[str, Any]:
@@ -71,6 +66,20 @@ class StepRecord:
             "decoys": [[round(each.ifd or 0, 3), round(each.rifd or 0, 3)] for each in self.decoys],
             "alerts": [text for _, text in self.alerts],
         }
+
+
+def verdict_of(decision: Decision) -> dict[str, Any]:
+    """What was decided and why, as the log and `srt score` both write it."""
+    candidate = decision.candidate
+    was_checked = bool(candidate.inspection.relevance)
+    return {
+        "reason": decision.reason,
+        "cause": decision.cause,
+        "evidence": _finite(decision.evidence),
+        "junk_probability": candidate.junk_probability if was_checked else None,
+        "doubt": _finite(candidate.doubt) if was_checked else None,
+        "duplicate_of": decision.duplicate_of,
+    }
 
 
 def _finite(number: float | None) -> float | None:

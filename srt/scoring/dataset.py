@@ -9,11 +9,9 @@ from datasets import Dataset
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from srt.console import say
 from srt.data.encoding import Encoder
-from srt.data.files import whole_dataset
 from srt.data.sample import OK, Row, Sample
-from srt.data.survey import describe_faults, describe_reading, encoder_for, sample_rows
+from srt.data.survey import describe_faults, encoder_for, sample_rows
 from srt.data.tables import rows_of, with_columns
 from srt.models import Model, context_length, load_model, load_tokenizer
 from srt.options import ColumnOptions
@@ -24,60 +22,44 @@ from srt.scoring.student import Student
 ModelOrName: TypeAlias = Model | str | os.PathLike[str]
 
 _CHUNK_ROWS = 128
-_TYPES = {"status": pa.string(), "truncated": pa.bool_()} | dict.fromkeys(
-    ("index", "response_tokens", "instruction_tokens"), pa.int64()
+SCORE_TYPES = (
+    dict.fromkeys(SCORE_COLUMNS, pa.float64())
+    | dict.fromkeys(("index", "response_tokens", "instruction_tokens"), pa.int64())
+    | {"status": pa.string(), "truncated": pa.bool_()}
 )
 
 
-def score(
-    model: ModelOrName,
-    data: object,
-    processing_class: PreTrainedTokenizerBase | None = None,
-    *,
-    dtype: str = "auto",
-    max_length: int | None = None,
-    ifd_only: bool = False,
-    column_prefix: str = "",
-    scoring_token_budget: int | None = None,
-    formatting_func: Callable[[Row], str] | None = None,
-    **column_options: str | None,
-) -> Dataset:
-    """The data with exact score columns added.
+class Assessor:
+    """Gives each row its scores. A subclass may add columns, and let a row's values depend on the rows before it."""
 
-    `model` is a model, or the name or folder of a model or adapter, which is loaded in `dtype`. `data` is a Dataset,
-    a list of rows, a file, a folder or a Hub id. `max_length` defaults to the model's context.
-    """
-    columns = ColumnOptions.read_from(None, **column_options)
-    dataset = whole_dataset(data, columns)
-    check_prefix(dataset, column_prefix)
-    encoder = _encoder(model, dataset, columns, processing_class, max_length, formatting_func)
-    say(describe_reading(dataset, encoder))
-    return scored(dataset, _scorer(model, encoder, dtype, scoring_token_budget), ifd_only, column_prefix)
+    types = SCORE_TYPES
+
+    def __init__(self, scorer: Scorer, ifd_only: bool) -> None:
+        self.scorer, self.ifd_only = scorer, ifd_only
+
+    def assess(self, start: int, rows: list[Row]) -> list[Row]:
+        return [vars(each) for each in self.scorer.score(self.samples(start, rows), reverse=not self.ifd_only)]
+
+    def pass_over(self, start: int, rows: list[Row], found: list[Row]) -> None:
+        """Called in place of `assess` for rows whose values were saved before an interruption."""
+
+    def samples(self, start: int, rows: list[Row]) -> list[Sample]:
+        return self.scorer.encoder.encode(rows, range(start, start + len(rows)))
 
 
-def scored(dataset: Dataset, scorer: Scorer, ifd_only: bool, prefix: str, progress: Progress | None = None) -> Dataset:
-    """The data with a column for each of the values that `_score_chunk` gives."""
-    scores: list[Row] = []
+def scored(dataset: Dataset, assessor: Assessor, prefix: str, progress: Progress | None = None) -> Dataset:
+    """The data with the assessor's columns added."""
+    values: list[Row] = []
     for start, rows in _chunks(dataset, "Scoring"):
-        found = progress.recall(start, rows) if progress else None
-        if found is None:
-            found = _score_chunk(scorer.encoder.encode(rows, range(start, start + len(rows))), scorer, ifd_only)
+        if progress and (found := progress.recall(start, rows)):
+            assessor.pass_over(start, rows, found)
+        else:
+            found = assessor.assess(start, rows)
             if progress:
                 progress.keep(start, rows, found)
-        scores += found
-    types = dict.fromkeys(SCORE_COLUMNS, pa.float64()) | _TYPES
-    arrays = {prefix + name: pa.array([each[name] for each in scores], types.get(name)) for name in scores[0]}
+        values += found
+    arrays = {prefix + name: pa.array([each[name] for each in values], kind) for name, kind in assessor.types.items()}
     return with_columns(dataset, arrays)
-
-
-def _score_chunk(samples: list[Sample], scorer: Scorer, ifd_only: bool) -> list[Row]:
-    scores = scorer.score(samples, reverse=not ifd_only)
-    return [{name: getattr(each, name) for name in SCORE_COLUMNS} for each in scores]
-
-
-def check_prefix(dataset: Dataset, prefix: str) -> None:
-    if clashes := [prefix + name for name in SCORE_COLUMNS if prefix + name in dataset.column_names]:
-        raise ValueError(f"The data already has the columns {clashes}. Set `column_prefix`, for example to 'srt_'.")
 
 
 def load_scorer(
@@ -91,11 +73,11 @@ def load_scorer(
     formatting_func: Callable[[Row], str] | None = None,
 ) -> Scorer:
     """Checks that the data has a row to use before it loads the model."""
-    encoder = _encoder(model, dataset, columns, tokenizer, max_length, formatting_func)
+    encoder = scoring_encoder(model, dataset, columns, tokenizer, max_length, formatting_func)
     chunks = (rows_of(chunk) for chunk in dataset.iter(_CHUNK_ROWS))
     if not any(sample.status == OK for rows in chunks for sample in encoder.encode(rows, range(len(rows)))):
         raise ValueError(f"No row can be used. {describe_faults(sample_rows(dataset, encoder))}")
-    return _scorer(model, encoder, dtype, token_budget)
+    return scorer_of(model, encoder, dtype, token_budget)
 
 
 def in_chunks(dataset: Dataset, encoder: Encoder, label: str = "Scoring") -> Iterator[list[Sample]]:
@@ -111,7 +93,7 @@ def _chunks(dataset: Dataset, label: str) -> Iterator[tuple[int, list[Row]]]:
             bar.update(len(rows))
 
 
-def _encoder(
+def scoring_encoder(
     model: ModelOrName,
     dataset: Dataset,
     columns: ColumnOptions,
@@ -133,7 +115,7 @@ def _encoder(
     )
 
 
-def _scorer(model: ModelOrName, encoder: Encoder, dtype: str, token_budget: int | None) -> Scorer:
+def scorer_of(model: ModelOrName, encoder: Encoder, dtype: str, token_budget: int | None) -> Scorer:
     loaded = load_model(os.fspath(model), dtype) if isinstance(model, str | os.PathLike) else model
     encoder.max_length = min(filter(None, (encoder.max_length, context_length(loaded))), default=None)
     return Scorer(Student(loaded, token_budget), encoder)
