@@ -1,9 +1,7 @@
 """Attention over a token tree, plugged into any model through the attention interface of transformers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,13 +17,13 @@ _MOST_KEYS_KEPT = 2048
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-@dataclass
 class Layout:
-    """What every layer of one pass shares."""
+    """What every layer of one pass shares. Not a dataclass, since FSDP2 would hand each layer a copy of one."""
 
-    tree: TokenTree
-    layers_served: int = 0
-    _biases: dict[tuple, torch.Tensor] = field(default_factory=dict)
+    def __init__(self, tree: TokenTree) -> None:
+        self.tree = tree
+        self.layers_served = 0
+        self._biases: dict[tuple, torch.Tensor] = {}
 
     def biases(self, window: int | None, like: torch.Tensor) -> Iterator[torch.Tensor]:
         for number, band in enumerate(self.tree.bands):
@@ -67,7 +65,7 @@ def tree_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
     if attention_mask is not None or any(others.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("attention with a bias of its own")
@@ -83,27 +81,48 @@ def tree_attention(
     is_fused_faster = value.device.type != "cpu" or value.dtype == torch.float32
     saves_memory = torch.is_grad_enabled() or srt_layout.is_frugal
     outputs = []
+    for q, k, v, bias in zip(queries, keys, values, srt_layout.biases(sliding_window, value), strict=True):
+        if softcap is None and (is_fused_faster or (saves_memory and k.shape[1] > FEW_KEYS)):
+            output = _fused(q, k, v, bias, scaling, dropout)
+        else:
+            output = _in_two_products(q, k, v, bias, scaling, dropout, softcap)
+        outputs.append(output.reshape(len(bias), query.shape[1], q.shape[2], -1).transpose(1, 2))
+    return torch.cat([each.flatten(0, 1) for each in outputs])[None], None
+
+
+def _fused(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor, scaling: float, dropout: float
+) -> torch.Tensor:
+    k, v = (states[:, None].expand(-1, q.shape[1], -1, -1) for states in (k, v))
+    mask = bias.expand(-1, len(q) // len(bias), -1, -1, -1).flatten(0, 1)
     with sdpa_kernel(_BACKENDS):
-        for q, k, v, bias in zip(queries, keys, values, srt_layout.biases(sliding_window, value), strict=True):
-            shape = (len(bias), key.shape[1], groups, *bias.shape[-2:])  # blocks, key heads, groups, tokens, keys
-            if softcap is None and (is_fused_faster or (saves_memory and k.shape[1] > FEW_KEYS)):
-                k, v = (states[:, None].expand(-1, groups, -1, -1) for states in (k, v))
-                mask = bias.expand(-1, shape[1], -1, -1, -1).flatten(0, 1)
-                output = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
-            else:
-                scores = torch.bmm(q.flatten(1, 2) * scaling, k.mT)
-                if softcap is not None:
-                    scores = torch.tanh(scores / softcap) * softcap
-                weights = torch.nn.functional.dropout((scores.view(shape) + bias).softmax(-1), dropout).to(v.dtype)
-                output = torch.bmm(weights.view(scores.shape), v)
-            outputs.append(output.reshape(*shape[:-1], -1).movedim(3, 1).flatten(0, 1))
-    return torch.cat(outputs).flatten(1, 2)[None], None
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
+
+
+def _in_two_products(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    bias: torch.Tensor,
+    scaling: float,
+    dropout: float,
+    softcap: float | None,
+) -> torch.Tensor:
+    scores = torch.baddbmm(q.new_empty(()), q.flatten(1, 2), k.mT, beta=0, alpha=scaling / (softcap or 1))
+    if softcap:
+        scores = scores.tanh() * softcap
+    by_block = scores.view(len(bias), -1, 1, *bias.shape[-2:])
+    if scores.requires_grad:
+        scores = (by_block + bias).softmax(-1).view_as(scores)
+    else:  # in place, the scores stay in the processor's cache
+        torch.softmax(by_block.add_(bias), -1, out=by_block)
+    return torch.bmm(torch.nn.functional.dropout(scores, dropout).to(v.dtype), v)
 
 
 def _by_band(states: torch.Tensor, places: list[torch.Tensor]) -> list[torch.Tensor]:
     """From (tokens, heads, ..., size) to each band's (blocks * heads, ..., tokens, size)."""
     parts = zip(states.split([each.numel() for each in places]), places, strict=True)
-    return [part.unflatten(0, each.shape).movedim(1, -2).flatten(0, 1) for part, each in parts]
+    return [part.view(*each.shape, *part.shape[1:]).movedim(1, -2).flatten(0, 1) for part, each in parts]
 
 
 AttentionInterface.register(IMPLEMENTATION, tree_attention)

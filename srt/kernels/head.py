@@ -29,15 +29,21 @@ class LogitTransform:
 
 
 class _Tiles:
-    """Walks over the rows of `hidden`, reusing two buffers: fresh pages cost more than the softmax."""
+    """Walks over the rows of `hidden`, reusing its buffers: fresh pages cost more than the softmax."""
 
     def __init__(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform
+        self,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        transform: LogitTransform,
+        keeps_logits: bool = True,
     ) -> None:
         self.hidden, self.transform = hidden, transform
         self.weight, self.bias = weight.to(hidden.dtype), bias
         self.height = min(len(hidden), 256 if hidden.device.type == "cpu" else 1024)
-        self.buffers = [hidden.new_empty(self.height, len(weight)) for _ in range(2)]
+        logits = hidden.new_empty(self.height, len(weight))
+        self.buffers = logits, torch.empty_like(logits) if keeps_logits else logits
 
     def __iter__(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
         for start in range(0, len(self.hidden), self.height):
@@ -79,7 +85,7 @@ def token_losses(
     with_entropy: bool,
 ) -> torch.Tensor:
     """`losses_of_` the head's predictions, with no gradient."""
-    tiles = _Tiles(hidden, weight, bias, transform)
+    tiles = _Tiles(hidden, weight, bias, transform, keeps_logits=False)
     return torch.cat([losses_of_(log_probs, targets[rows], with_entropy) for rows, _, log_probs in tiles], dim=1)
 
 

@@ -1,12 +1,12 @@
 """A LoRA layer in two matrix products, without the copies, casts and scaling passes of the general one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from torch.nn.functional import linear
 
 from srt.patching import replaced
 
@@ -16,7 +16,7 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain(layer: LoraLayer) -> bool:
     if type(layer).__name__ not in ("Linear", "Linear4bit") or "forward" in vars(layer):
         return False
     if layer.merged or layer.disable_adapters or layer.lora_variant or len(layer.active_adapters) != 1:
@@ -25,24 +25,31 @@ def _is_plain(layer: Any) -> bool:
     return adapter in layer.lora_B and layer.lora_B[adapter].bias is None
 
 
-def _forward(layer: Any, adapter: str, x: torch.Tensor) -> torch.Tensor:
-    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+def _forward(
+    base: torch.nn.Module, dropout: torch.nn.Module, down: torch.Tensor, up: torch.Tensor, scale: float, x: torch.Tensor
+) -> torch.Tensor:
     rows = x.flatten(0, -2)
-    result = layer.base_layer(rows)
+    result = base(rows)
     if torch.is_grad_enabled() and compute_dtype(down) != result.dtype:
         # Training asks for the adapter in a higher precision than the layer's.
-        update = layer.lora_dropout[adapter](rows.to(down.dtype)) @ down.T @ up.T
-        result = torch.add(result, update, alpha=layer.scaling[adapter]).to(result.dtype)
+        update = linear(linear(dropout(rows.to(down.dtype)), down), up)
+        result = torch.add(result, update, alpha=scale).to(result.dtype)
     else:
-        low_rank = (layer.lora_dropout[adapter](rows.to(result.dtype)) @ down.T.to(result.dtype)).to(result.dtype)
-        result.addmm_(low_rank, up.T.to(result.dtype), alpha=layer.scaling[adapter])
-    return result.unflatten(0, x.shape[:-1])
+        rows = dropout(rows) if dropout.training else rows
+        low_rank = linear(rows.to(result.dtype), down.to(result.dtype)).to(result.dtype)
+        result.addmm_(low_rank, up.to(result.dtype).T, alpha=scale)
+    return result.view(*x.shape[:-1], -1)
+
+
+def lora_layers(model: torch.nn.Module) -> list[LoraLayer]:
+    return [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
 
 
 @contextmanager
-def fused_lora(model: torch.nn.Module) -> Iterator[None]:
+def fused_lora(layers: Iterable[LoraLayer]) -> Iterator[None]:
     with ExitStack() as stack:
-        for layer in model.modules():
-            if isinstance(layer, LoraLayer) and _is_plain(layer):
-                stack.enter_context(replaced(layer, forward=partial(_forward, layer, layer.active_adapters[0])))
+        for layer in filter(_is_plain, layers):
+            (name,) = layer.active_adapters
+            parts = layer.lora_dropout[name], layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+            stack.enter_context(replaced(layer, forward=partial(_forward, layer.base_layer, *parts)))
         yield

@@ -77,9 +77,9 @@ class TokenTree:
             predictions[number] = path[positions - 1] << 32 | np.asarray(queries[number].ids)[positions]
             previous = tokens
 
-        size += -size % _ROUND_TO
+        size += _filler(size)
         distinct, inverse = np.unique(np.concatenate(predictions), return_inverse=True)
-        distinct = np.pad(distinct, (0, -len(distinct) % _ROUND_TO))
+        distinct = np.pad(distinct, (0, _filler(len(distinct))))
         bands = _bands(torch.from_numpy(subtree_end[:size]), device)
         order = torch.cat([band.queries.flatten() for band in bands])
         place = order.argsort()
@@ -105,6 +105,11 @@ class TokenTree:
             self.visited[queries] < self.subtree_end[keys] * is_real
         )
         return visible if window is None else visible & (self.depth[queries] - window < self.depth[keys])
+
+
+def _filler(size: int) -> int:
+    """A small pass is rounded more finely, or filler would be a tenth of it."""
+    return -size % (_ROUND_TO if size > 512 else _ROUND_TO // 4)
 
 
 def _bands(subtree_end: torch.Tensor, device: torch.device) -> list[Band]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from srt.data.sample import Tokens, shared_length
 from srt.distributed import Ranks
 from srt.kernels.attention import IMPLEMENTATION, Layout
 from srt.kernels.head import LogitTransform, losses_of_, token_losses
-from srt.kernels.lora import compute_dtype, fused_lora
+from srt.kernels.lora import compute_dtype, fused_lora, lora_layers
 from srt.kernels.tree import Query, TokenTree
 from srt.models import Model, causal_lm, evaluating, is_sharded, keep_4bit_trainable
 from srt.patching import replaced
@@ -46,6 +46,8 @@ class Student:
         self.token_budget = token_budget or (2048 if self.device.type == "cpu" else 8192)
         self.tokens_forwarded = 0
         self.too_long: set[Query] = set()  # those that didn't fit in memory even alone. Their losses are NaN
+        # Sharded adapters are gathered by hooks that the fused layer would skip.
+        self._fusable = [] if self.sharded else lora_layers(model)
         keep_4bit_trainable(model)
 
     def losses(self, queries: Sequence[Query]) -> Losses:
@@ -115,10 +117,7 @@ class Student:
     @contextmanager
     def packing(self) -> Iterator[None]:
         """Inside, the model reads token trees and nothing else."""
-        with ExitStack() as stack:
-            stack.enter_context(attending_with(self.config, IMPLEMENTATION))
-            if not self.sharded:  # sharded adapters are gathered by hooks that the fused layer would skip
-                stack.enter_context(fused_lora(self.model))
+        with attending_with(self.config, IMPLEMENTATION), fused_lora(self._fusable):
             yield
 
     def predict(self, tree: TokenTree, head_function: Callable[..., Any]) -> Any:
