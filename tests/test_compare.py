@@ -36,7 +36,9 @@ def test_the_interval_covers_the_truth_as_often_as_it_says():
     assert np.mean([each.high - each.low for each in found]) == pytest.approx(2 * 1.96 * 0.5 / 60**0.5, rel=0.1)
 
 
-@pytest.mark.parametrize("a, b", [([1] * 3, [0] * 3), ([1] * 5 + [0] * 95, [0] * 100), ([0.5362] * 50, [0.5363] * 50)])
+@pytest.mark.parametrize(
+    "a, b", [([1], [0]), ([1] * 3, [0] * 3), ([1] * 5 + [0] * 95, [0] * 100), ([0.5362] * 50, [0.5363] * 50)]
+)
 def test_a_few_rows_or_a_rounding_error_name_no_winner(a, b):
     assert not paired_difference(a, b).is_measurable
 

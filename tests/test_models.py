@@ -9,7 +9,7 @@ from helpers import chats, command, lora, saved, tiny, tokenizer, toy_rows, trai
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoProcessor, Gemma3ImageProcessorPil, Gemma3Processor
 
-from srt.models import generate, has_unused_parameters, load_model, load_processor, load_tokenizer, save_stop_tokens
+from srt.models import generate, has_unused_parameters, load_model, load_processor, load_tokenizer
 
 IDS = torch.arange(4, 24)[None]
 
@@ -34,7 +34,6 @@ def test_each_family_trains_saves_loads_and_generates(family, tmp_path):
         chats(toy_rows(8)), base, load_processor(base), peft_config=lora(), output_dir=adapter, max_length=2048
     )
     trainer.save_model()
-    save_stop_tokens(trainer.model, trainer.processing_class, adapter)
     assert has_unused_parameters(trainer.model) == ("vision_config" in FAMILIES[family].config)
 
     model, words = load_model(adapter), load_tokenizer(adapter)

@@ -91,6 +91,7 @@ def test_the_baseline_trains_on_every_row(parsed):
         ("--max_steps 7", 100, 1, 2500, 7),
         ("--num_train_epochs 1", 100, 1, 2500, -1),
         ("--rewrite_share 0", 100, 0, 1000, -1),
+        ("--curation_mode observe", 100, 0, 1000, -1),
     ],
 )
 def test_a_teacher_brings_the_papers_small_data_schedule(parsed, flags, rows, share, calls, steps):

@@ -14,6 +14,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from families import save_family
 from helpers import ROOT, chats, command, completions, read_lines, run_python, toy_rows, write_lines
 from safetensors.torch import load_file
+from test_teachers import ROWS, knowing
 
 from srt import SRTTrainer
 from srt.models import load_model
@@ -94,6 +95,15 @@ def test_an_evaluation_file_in_fp16(student, data, tmp_path):
 def test_mistakes_get_a_message(student, data, flags, message):
     with pytest.raises(SystemExit, match=message):
         run_recipe(student, data, *flags.split())
+
+
+def test_with_a_teacher_only_rewrites_are_trained_on(student, tmp_path, server, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, server.script = write_lines(tmp_path / "rows.jsonl", ROWS), knowing
+    flags = ["--model_name_or_path", student, "--dataset_name", data, "--output_dir", "out", "--report_to", "none"]
+    run_script(ROOT / "recipes/alpaca_7b.py", *flags, *SMALL[2:], *server.flags, "--teacher_max_calls", 20)
+    kept = [each for each in read_lines("out/curation/decisions.jsonl") if each["decision"] == "kept"]
+    assert {each["origin"] for each in kept} == {"rewrite"} and max(each["step"] for each in kept) == 6
 
 
 def test_a_baseline_is_resumed_only_for_its_own_run(student, data):

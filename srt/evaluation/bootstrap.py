@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 _RESAMPLES = 2000
 # Fewer rows can't rule out chance at 95% even if all of them agree, yet their resamples would look certain.
@@ -32,11 +33,22 @@ def paired_difference(a: Sequence[float], b: Sequence[float], sizes: Sequence[fl
     """A percentile bootstrap over rows. With `sizes`, a row's value is a total over that many tokens or bytes."""
     gaps = np.subtract(a, b, dtype=float)
     size = np.ones(len(gaps)) if sizes is None else np.asarray(sizes, dtype=float)
-    random = np.random.default_rng(0)
-    resamples = (random.integers(len(gaps), size=len(gaps)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([gaps[rows].sum() / size[rows].sum() for rows in resamples], [0.025, 0.975]).tolist()
     mean_a, mean_b, difference = (float(np.sum(values) / size.sum()) for values in (a, b, gaps))
+    low, high = _interval(gaps, size) if len(gaps) > 1 else (difference, difference)
     is_measurable = bool(
         (low > 0 or high < 0) and np.count_nonzero(gaps) >= _FEWEST_DIFFERING_ROWS and abs(difference) >= _NEGLIGIBLE
     )
     return Difference(len(gaps), mean_a, mean_b, difference, low, high, is_measurable)
+
+
+def _interval(gaps: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    low, high = stats.bootstrap(
+        (gaps, sizes),
+        lambda gaps, sizes, axis: gaps.sum(axis) / sizes.sum(axis),
+        paired=True,
+        n_resamples=_RESAMPLES,
+        batch=100,
+        method="percentile",
+        random_state=0,
+    ).confidence_interval
+    return float(low), float(high)

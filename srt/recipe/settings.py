@@ -12,6 +12,7 @@ from srt.config import SRTConfig
 from srt.console import say
 from srt.data.tables import Rows
 from srt.options import ColumnOptions, CurationOptions, option
+from srt.options.curation import Mode
 from srt.recipe import hardware
 from srt.recipe.hardware import Precision
 
@@ -102,7 +103,7 @@ def logs_to_wandb(args: SRTConfig) -> bool:
 
 def uncurated() -> Settings:
     """The options that train on every row as it is."""
-    options = asdict(CurationOptions(curation_mode="off"))
+    options = asdict(CurationOptions(curation_mode=Mode.OFF.value))
     return {name: value for name, value in options.items() if name not in ColumnOptions.__dataclass_fields__}
 
 
@@ -143,7 +144,8 @@ def _batch(given: Settings, chosen: Settings) -> Settings:
 
 
 def _teacher(given: Settings, chosen: Settings) -> Settings:
-    if not chosen.get("teacher_model") or chosen.get("rewrite_share") == 0:
+    is_asked = chosen.get("teacher_model") and chosen.get("curation_mode") not in (Mode.OBSERVE, Mode.OFF)
+    if not is_asked or chosen.get("rewrite_share") == 0:
         return {}
     has_length = "max_steps" in given or "num_train_epochs" in given
     return TEACHER | ({} if has_length else {"rewrite_epochs": chosen["num_train_epochs"]})
