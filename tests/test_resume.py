@@ -1,4 +1,7 @@
 import json
+import shutil
+import signal
+import time
 from collections import Counter
 
 import pytest
@@ -146,3 +149,91 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays_good(tmp_path, monke
             trained(ROWS, **options)
     (resumed := curated(ROWS, **options)).train(True)
     assert_same_weights(resumed, trained(ROWS), tolerance=0)
+
+
+def steps_logged(trainer):
+    return [each["step"] for each in log(trainer, "steps")]
+
+
+def test_a_run_that_died_early_does_not_take_an_earlier_runs_weights(tmp_path):
+    options = {"output_dir": str(tmp_path), **SAVING}
+    trained(ROWS, learning_rate=0.5, **options)
+    interrupt(curated(ROWS, **options), 1)
+    (resumed := curated(ROWS, **options)).train(True)
+    assert_same_weights(resumed, trained(ROWS), tolerance=0)
+    assert steps_logged(resumed) == list(range(1, 13))
+
+
+@pytest.mark.parametrize("dies_at", [3, 5])
+def test_steps_that_a_resume_went_back_on_are_not_resumed_from(tmp_path, dies_at):
+    options = {"output_dir": str(tmp_path), **SAVING}
+    first = trained(ROWS, max_steps=12, **options)
+    decisions = log(first)
+    (second := curated(ROWS, **options)).add_callback(KillAt(dies_at))
+    with pytest.raises(Killed):
+        second.train(str(tmp_path / "checkpoint-2"))
+    starts = []
+
+    class Watch(TrainerCallback):
+        def on_train_begin(self, _, state, *__, **___):
+            starts.append(state.global_step)
+
+    third = curated(ROWS, callbacks=[Watch(), KillAt(7)], **options)
+    with pytest.raises(Killed):
+        third.train(True)
+    assert starts == [dies_at - 1] and steps_logged(third) == list(range(1, 8))
+
+    (fourth := curated(ROWS, **options)).train(str(tmp_path / "checkpoint-10"))  # named, it brings its own logs
+    assert log(fourth) == decisions
+
+
+@pytest.mark.parametrize("with_logs", [False, True])
+def test_a_checkpoint_that_is_moved_brings_its_logs_or_says_so(tmp_path, capsys, with_logs):
+    first = trained(ROWS, output_dir=str(tmp_path / "first"), **SAVING)
+    shutil.copytree(tmp_path / "first/checkpoint-4", tmp_path / "copy/checkpoint-4")
+    resumed = curated(ROWS, output_dir=str(tmp_path / "copy"))
+    resumed.train(str(tmp_path / "first/checkpoint-4") if with_logs else True)
+    assert_same_weights(first, resumed, tolerance=0)
+    assert steps_logged(resumed) == list(range(1 if with_logs else 5, 13))
+    assert ("The logs of steps 1 to 4 aren't in" in capsys.readouterr().err) != with_logs
+
+
+@pytest.mark.parametrize("event", ["on_epoch_begin", "on_step_begin", "on_optimizer_step"])
+def test_a_checkpoint_on_sigterm_logs_no_step_twice(tmp_path, event):
+    """The trainer saves at its next event, which may lie in the middle of a step."""
+    options = {"keep_ratio": 0.5, "num_train_epochs": 2}
+    first = curated(ROWS, output_dir=str(tmp_path), enable_jit_checkpoint=True, **options)
+    (manager,) = [each.jit_manager for each in first.callback_handler.callbacks if hasattr(each, "jit_manager")]
+
+    def terminate(_, state, *__, **___):
+        if state.global_step == 6:
+            manager.kill_wait = 0
+            signal.raise_signal(signal.SIGTERM)
+            while not manager.is_checkpoint_requested:
+                time.sleep(0.01)
+
+    first.add_callback(type("Terminate", (TrainerCallback,), {event: staticmethod(terminate)}))
+    first.train()
+    assert first.state.global_step < 12
+    (resumed := curated(ROWS, output_dir=str(tmp_path), **options)).train(True)
+    assert log(resumed) == log(trained(ROWS, **options)) and steps_logged(resumed) == list(range(1, 13))
+
+
+def test_another_failure_to_save_keeps_its_own_cause(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("Permission denied")
+
+    monkeypatch.setattr(torch, "save", refuse)
+    with pytest.raises(PermissionError, match="Earlier checkpoints are intact") as failure:
+        trained(ROWS, output_dir=str(tmp_path), **SAVING)
+    assert "Make room" not in str(failure.getrepr())
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_repeats_are_still_known_after_a_resume(tmp_path, is_stream):
+    data = completions(toy_rows(16) * 3)
+    data = data.to_iterable_dataset() if is_stream else data
+    options = {"drop_duplicates": True, "max_steps": 12, **SAVING}
+    interrupt(curated(data, output_dir=str(tmp_path), **options), 5)
+    (resumed := curated(data, output_dir=str(tmp_path), **options)).train(True)
+    assert log(resumed) == log(trained(data, **options)) and len(kept(resumed)) == 16

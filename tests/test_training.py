@@ -95,6 +95,37 @@ def test_a_step_is_the_gradient_of_the_kept_rows(student, mode, batch, accumulat
     torch.testing.assert_close(step, direct_step(reference, rows, chosen), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("strategy", ["bfd", "bfd_split"])
+@pytest.mark.parametrize("batch, accumulation", [(3, 1), (1, 2)])
+@pytest.mark.parametrize("mode", ["filter", "reweight"])
+def test_a_packed_step_is_the_gradient_of_the_kept_rows(student, mode, batch, accumulation, strategy):
+    rows = toy_rows(80, spoiled=0.3)
+    sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
+    one_step = {"max_steps": 1, "learning_rate": 1.0, "max_grad_norm": 0}
+    options = {"curation_mode": mode, "keep_ratio": 0.5, "packing": True, "packing_strategy": strategy}
+    trainer, reference = trained(rows, student, **sizes | one_step | options), load_model(student)
+    assert batch * accumulation < len(kept(trainer)) < len(log(trainer))
+    step = weights(trainer.model) - weights(reference)
+    torch.testing.assert_close(step, direct_step(reference, rows, kept(trainer)), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("batch, accumulation, packing", [(12, 1, False), (2, 6, False), (2, 2, True)])
+def test_a_row_that_fails_in_the_training_pass_leaves_no_trace(student, batch, accumulation, packing):
+    rows = toy_rows(80, spoiled=0.3)
+    sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation, "packing": packing}
+    trainer = trained(rows, student, max_steps=1, learning_rate=1.0, max_grad_norm=0, **sizes)
+    reference, chosen = load_model(student), kept(trainer)
+    assert any(each["reason"] == "misaligned" and each["estimated"] for each in log(trainer))
+    step = weights(trainer.model) - weights(reference)
+    torch.testing.assert_close(step, direct_step(reference, rows, chosen), atol=2e-5, rtol=0)
+    only_kept = trained(
+        [rows[each["index"]] for each in chosen], student, curation_mode="off", per_device_train_batch_size=80
+    )
+    assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(
+        only_kept.state.log_history[-1]["train_loss"], rel=1e-3
+    )
+
+
 @pytest.mark.parametrize(
     "kind, shape",
     [
