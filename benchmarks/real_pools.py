@@ -103,3 +103,24 @@ def minority(data: Path, task: str, start: int, count: int) -> list[dict]:
             answer = "| Word | Letters |\n|---|---|\n" + "\n".join(f"| {word} | {len(word)} |" for word in words)
         rows.append(pools.row(asked, answer, category=task))
     return rows
+
+
+def judged_answers(data: Path, source: str) -> list[dict]:
+    """Public answers with their labels, right and wrong in turn. The solutions are all one model's."""
+    if source == "gsm8k":
+        rows = [each for each in lines(data / "gsm8k_model_solutions.jsonl") if each["model"] == "175b_verification"]
+    else:
+        rows = [each for each in lines(data / "halueval_general.jsonl") if len(each["output"]) < 900]
+    right, wrong = ([each for each in rows if (each["label"] == "ok") == is_ok] for is_ok in (True, False))
+    pairs = zip(right, wrong, strict=False)
+    return [pools.row(each["instruction"], each["output"], kind=each["label"]) for pair in pairs for each in pair]
+
+
+def by_shape(data: Path, shape: str) -> list[dict]:
+    """Clean rows of one shape: `alpaca`, `wizardlm`, `code` or `multi_turn`."""
+    if shape == "code":
+        return list({row["output"]: row for row in minority(data, "code", 0, 400)}.values())
+    if shape == "multi_turn":
+        rows = json.loads((data / "messages_multiturn_300.json").read_text())
+        return [{"messages": row["messages"], "kind": "clean"} for row in rows if len(row["messages"]) > 2]
+    return pools.source_rows(data, shape)
