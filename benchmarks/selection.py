@@ -63,11 +63,13 @@ class Pools:
         return [row for row in self.tasks(seed, 0.3) if row["kind"] == "clean"]
 
 
-def run(data, make_rows, seed, model=common.STUDENT, measure=None, **options):
+def run(data, make_rows, seed, model=common.STUDENT, measure=None, policy=None, **options):
     rows, tokenizer, student = make_rows(), common.tokenizer(model), common.student(model)
     started = time.process_time()
     config = SRTConfig(**common.settings(seed=seed, **options))
-    trainer = SRTTrainer(student, config, train_dataset=rows, processing_class=tokenizer, peft_config=common.lora())
+    trainer = SRTTrainer(
+        student, config, train_dataset=rows, processing_class=tokenizer, peft_config=common.lora(), policy=policy
+    )
     trainer.train()
     result, rows = {"seconds": time.process_time() - started, "folder": config.output_dir}, list(rows)
     kinds, categories = defaultdict(Counter), defaultdict(Counter)

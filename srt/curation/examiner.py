@@ -2,10 +2,10 @@
 
 import random
 import time
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from enum import IntEnum
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,14 @@ from srt.scoring.turns import Turn, is_read_by_training
 from srt.selection.decision import Candidate
 from srt.selection.gate import Gate, GateHistory, relevance_of
 
-_WARM_UP_ROWS, _WARM_UP_EXACT, _WARM_UP_DECOYS = 48, 12, 32
+_WARM_UP_ROWS = 32  # or more, if they are short
+_WARM_UP_TOKENS = 3000
+_WARM_UP_EXACT = 12
 _ROWS_PER_EXACT = 24
 _EXACT_REMEMBERED = 96
-_ROWS_PER_DECOY, _MOST_DECOYS = 4, 16
-_DECOYS_FOR_A_KIND = 4
+_MOST_DECOYS = 32  # in a step
+# A task's rows share most of their tokens, so its decoys are cheap, and it needs its own to be judged at all.
+_DECOYS_PER_MIXED_ROW, _DECOYS_PER_ROW_OF_A_KIND = 1 / 8, 1 / 2
 
 
 class Depth(IntEnum):
@@ -48,7 +51,7 @@ class Examiner:
         self.scorer, self.reference, self.depth, self.is_exact, self.checks = scorer, reference, depth, is_exact, checks
         self.history = GateHistory()
         self.pairs: list[list[list[float]]] = []  # sketches of rows that were also scored in full
-        self.gate, self.estimator = Gate(reference, self.history), Estimator.fit(self.pairs)
+        self.gate, self.estimator = Gate(reference, self.history, {}), Estimator.fit(self.pairs)
         self.decoy_scores: list[Scores] = []
         self._history_so_far = self.history
         self._alone = scorer.student.alone()
@@ -63,14 +66,15 @@ class Examiner:
         usable = [place for place, sample in enumerate(samples) if sample.status == OK]
         exact = rng.sample(usable, min(len(usable), _quota(len(samples), _ROWS_PER_EXACT, step)))
         rows = self._rows(samples)
-        decoys = self._decoys(rows, min(_MOST_DECOYS, _quota(len(samples), _ROWS_PER_DECOY, step)), rng)
+        decoys = self._decoys(rows, rng)[:_MOST_DECOYS]
         candidates, decoys, losses = self._read(rows, self.depth, exact, decoys)
-        self._calibrate(self.history, decoys, losses)
+        self._calibrate(decoys, losses)
         return self._judged(candidates, self.scorer.student)
 
     def examine(self, samples: Sequence[Sample], depth: Depth, exactly: bool = False) -> list[Candidate]:
         """Examine more rows under this step's calibration."""
-        candidates, _, _ = self._read(self._rows(samples), depth, range(len(samples) if exactly else 0), [])
+        candidates, _, losses = self._read(self._rows(samples), depth, range(len(samples) if exactly else 0), [])
+        self.gate.losses |= losses
         return self._judged(candidates, self.scorer.student)
 
     def complete(self, candidates: Sequence[Candidate], predictions: Sequence[np.ndarray]) -> list[Candidate]:
@@ -109,12 +113,12 @@ class Examiner:
     def _warm_up(self, rng: random.Random) -> None:
         """Rows from all over the pool give the gate and the estimates a history before the first step."""
         samples = self.reference.samples
-        rows = self._rows(rng.sample(samples, min(len(samples), _WARM_UP_ROWS if self.checks else _WARM_UP_EXACT)))
-        decoys = self._decoys(
-            rows, max(_WARM_UP_DECOYS, _DECOYS_FOR_A_KIND * len({each.turns[0].kind for each in rows})), rng
-        )
+        tokens = np.mean([len(turn.context + turn.head) for turn in self.reference.first_turns])
+        count = max(_WARM_UP_ROWS, int(_WARM_UP_TOKENS / tokens)) if self.checks else _WARM_UP_EXACT
+        rows = self._rows(rng.sample(samples, min(len(samples), count)))
+        decoys = self._decoys(rows, rng, least=max(2 / 3, _WARM_UP_ROWS / len(rows) * 2 / 3))
         candidates, decoys, losses = self._read(rows, Depth.HEAD, range(_WARM_UP_EXACT), decoys)
-        self._calibrate(self.history, decoys, losses)
+        self._calibrate(decoys, losses)
         self.remember(self._judged(candidates, self.scorer.student))
 
     def _rows(self, samples: Sequence[Sample]) -> list[Candidate]:
@@ -123,18 +127,16 @@ class Examiner:
             for sample, turns in zip(samples, self.reference.turns(samples), strict=True)
         ]
 
-    def _decoys(self, rows: Sequence[Candidate], count: int, rng: random.Random) -> list[Candidate]:
-        """Each goes to the kind of row that has had the fewest lately."""
-        at_hand = [(each.sample, each.turns[0]) for each in rows if each.turns]
-        recent, decoys = Counter(kind for kind, _ in self.history.decoys), []
-        for _ in range(count if at_hand and self.checks else 0):
-            sample, turn = min(
-                rng.sample(at_hand, len(at_hand)),
-                key=lambda row: recent[row[1].kind] / (3 if row[1].kind == MIXED else 1),
-            )
-            recent[turn.kind] += 1
-            if decoy := self.reference.decoy(sample, turn, at_hand, rng):
-                decoys.append(replace(unscored(decoy[0]), turns=decoy[1:]))
+    def _decoys(self, rows: Sequence[Candidate], rng: random.Random, least: float = 0.0) -> list[Candidate]:
+        """For a share of the rows, and at least one. `least` is the lowest number for each row."""
+        at_hand = [(each.sample, each.turns[0]) for each in rows if each.turns and self.checks]
+        owed: dict[int, float] = {}  # by kind, so that each gets its share
+        decoys = []
+        for sample, turn in rng.sample(at_hand, len(at_hand)):
+            rate = max(least, _DECOYS_PER_ROW_OF_A_KIND if turn.kind > MIXED else _DECOYS_PER_MIXED_ROW)
+            count, owed[turn.kind] = divmod(owed.get(turn.kind, rng.random() if owed else 1 - rate % 1) + rate, 1)
+            made = (self.reference.decoy(sample, turn, at_hand, rng) for _ in range(int(count)))
+            decoys += [replace(unscored(decoy[0]), turns=decoy[1:]) for decoy in made if decoy]
         return decoys
 
     def _read(
@@ -148,13 +150,16 @@ class Examiner:
                 in_context |= {turn: turn.whole_query for turn in row.turns}
             elif depth == Depth.HEAD:
                 in_context |= {turn: turn.head_query for turn in row.turns[:1]}
-        queries = [*in_context.values(), *(Query.of(self.reference.blank, each.turns[0].head) for each in decoys)]
-        for row in (each for each in (*rows, *decoys) if each.turns):
-            queries += Glance.queries(row.sample, row.turns[0], self.scorer)
-            queries += self.scorer.queries(row.sample) if row in exactly else []
-        predictions = self.scorer.student.predictions(
-            queries, with_entropy=self.checks and (depth > Depth.NONE or bool(exactly))
-        )
+        glances = {
+            row: Glance.queries(row.sample, row.turns[0], self.scorer, self.reference.blank)
+            for row in (*rows, *decoys)
+            if row.turns
+        }
+        queries = [
+            *in_context.values(),
+            *chain(*glances.values(), *(self.scorer.queries(row.sample) for row in exactly)),
+        ]
+        predictions = self.scorer.student.predictions(queries, with_entropy=self.checks and bool(in_context))
         losses = {query: each[0] for query, each in predictions.items()}
 
         def read(row: Candidate) -> Candidate:
@@ -165,7 +170,7 @@ class Examiner:
                 turns=tuple(
                     turn.read(predictions[in_context[turn]]) if turn in in_context else turn for turn in row.turns
                 ),
-                glance=Glance.of(row.sample, row.turns[0], self.scorer, losses),
+                glance=Glance(*(losses[query] for query in glances[row])),
                 scores=self.scorer.exact(row.sample, self.scorer.queries(row.sample), losses)
                 if row in exactly
                 else row.scores,
@@ -174,10 +179,10 @@ class Examiner:
 
         return list(map(read, rows)), list(map(read, decoys)), losses
 
-    def _calibrate(self, history: GateHistory, decoys: Sequence[Candidate], losses: Losses) -> None:
+    def _calibrate(self, decoys: Sequence[Candidate], losses: Losses) -> None:
         relevance = relevance_of([each.turns[0] for each in decoys], self.reference, losses)
-        self._history_so_far = history.with_decoys(relevance)
-        self.gate, self.estimator = Gate(self.reference, self._history_so_far), Estimator.fit(self.pairs)
+        self._history_so_far = self.history.with_decoys(relevance)
+        self.gate, self.estimator = Gate(self.reference, self._history_so_far, losses), Estimator.fit(self.pairs)
         self.decoy_scores = [scores for each in decoys if (scores := self._scores(each)).ifd is not None]
 
     def _judged(self, candidates: Sequence[Candidate], student: Student) -> list[Candidate]:

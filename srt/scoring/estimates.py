@@ -10,30 +10,31 @@ import numpy as np
 from srt.data.sample import Sample, Tokens
 from srt.kernels.tree import Query
 from srt.scoring.scores import Scorer, Scores
-from srt.scoring.student import Losses
 from srt.scoring.turns import Turn
 
-_INSTRUCTION_TOKENS = 8
+_START_TOKENS = 4  # after these, it hardly matters how a text was introduced
 # Each quantity has a raw value and two features. These weights on the features serve until the data gives better.
-_USUAL_WEIGHTS = np.array([(1.2, -0.75), (0.0, -2.5), (1.8, -0.7), (0.0, -2.5)])
-_TRUST_IN_USUAL = np.diag([0.05, 0.1])
+_USUAL_WEIGHTS = np.array([(1.1, -0.7), (0.0, -2.2), (0.8, -0.8), (-0.2, -1.7)])
+_TRUST_IN_USUAL = np.diag([0.3, 0.2])
 
 
 class Glance(NamedTuple):
     """The losses that an estimate needs, beside those of the answer in its context."""
 
+    answer_after_blank: np.ndarray
     answer_alone: np.ndarray
     instruction: np.ndarray
     instruction_alone: np.ndarray
 
     @staticmethod
-    def queries(sample: Sample, first: Turn, scorer: Scorer) -> list[Query]:
-        instruction = sample.instruction_ids[:_INSTRUCTION_TOKENS]
-        return [scorer.alone(first.head), scorer.reverse(first.head, instruction), scorer.alone(instruction)]
-
-    @classmethod
-    def of(cls, sample: Sample, first: Turn, scorer: Scorer, losses: Losses) -> "Glance":
-        return cls(*(losses[query] for query in cls.queries(sample, first, scorer)))
+    def queries(sample: Sample, first: Turn, scorer: Scorer, blank: Tokens) -> list[Query]:
+        answer, instruction = first.answer[:_START_TOKENS], sample.instruction_ids[:_START_TOKENS]
+        return [
+            Query.of(blank, first.head),
+            scorer.alone(answer),
+            scorer.reverse(answer, instruction),
+            scorer.alone(instruction),
+        ]
 
 
 def sketch(sample: Sample, turns: Sequence[Turn], glance: Glance) -> np.ndarray:
@@ -41,10 +42,11 @@ def sketch(sample: Sample, turns: Sequence[Turn], glance: Glance) -> np.ndarray:
     answer, instruction, head = sample.response_ids, sample.instruction_ids, turns[0].head
     read = np.concatenate([turn.losses[: len(turn.answer)] for turn in turns])
     seen = instruction[: len(glance.instruction)]
+    alone = np.concatenate([glance.answer_alone, glance.answer_after_blank[_START_TOKENS:]])
     unread, past_head, unseen = (
         1 - len(part) / len(whole) for part, whole in ((read, answer), (head, answer), (seen, instruction))
     )
-    saved = glance.answer_alone.sum() - read[: len(head)].sum()
+    saved = alone.sum() - read[: len(head)].sum()
     saved_in_reverse = glance.instruction_alone.sum() - glance.instruction.sum()
     # Past the first tokens, one side mostly saves on the words that it shares with the other.
     return np.array(
@@ -54,8 +56,8 @@ def sketch(sample: Sample, turns: Sequence[Turn], glance: Glance) -> np.ndarray:
             (glance.instruction.mean(), unseen, unseen * glance.instruction.mean()),
             (
                 -saved_in_reverse / len(instruction),
-                1 - (1 - unseen) * (1 - past_head),
-                _shared(answer, instruction, head, seen) / len(instruction),
+                1 - (1 - unseen) * min(1, _START_TOKENS / len(answer)),
+                _shared(answer, instruction, head[:_START_TOKENS], seen) / len(instruction),
             ),
         ]
     )
@@ -81,6 +83,10 @@ class Estimator:
             features, gap = rows[:, 1:3], rows[:, 3] - rows[:, 0]
             left = gap - features @ weights[quantity]
             weights[quantity] += np.linalg.solve(features.T @ features + _TRUST_IN_USUAL, features.T @ left)
+            # Least squares centres the mean, and it is the median that the charts show.
+            telling = features[:, 0] > 0.3
+            if telling.sum() >= 8:
+                weights[quantity, 0] += np.median((gap - features @ weights[quantity])[telling] / features[telling, 0])
             errors.append(float(np.median(np.abs(np.expm1(features @ weights[quantity] - gap)))))
         return cls(weights, {"ifd_error": errors[1], "rifd_error": errors[3]})
 

@@ -22,6 +22,7 @@ from srt.selection.mixture import Mixture
 
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
 _LEAST_PEERS = 8
+_PAUSES = (",", ":", "，", "：")  # whatever might follow these, something must
 _UNSPACED_STOPS = ("。", "！", "？")
 _WORD = re.compile(r"[^\W\d_]+")
 
@@ -168,7 +169,7 @@ class CutOff(Check):
 
     def questions(self, turn: Turn) -> list[Query]:
         """A whole sentence that lacks its full stop also ends oddly, but there the student would take a full stop."""
-        if self._excess(turn) <= 0:
+        if self._excess(turn) <= 0 or turn.said.rstrip().endswith(_PAUSES):
             return []
         text = (turn.context + turn.answer)[-48:]
         return [Query.of(text, closer) for closer in self.reference.closers]
@@ -177,7 +178,7 @@ class CutOff(Check):
         if len(turn.losses) <= len(turn.answer):
             return None
         closing = [-losses[query].sum() for query in self.questions(turn)]
-        margin = min(self._excess(turn), -logsumexp(closing) - 2.8) if closing else -np.inf
+        margin = min(self._excess(turn), -logsumexp(closing) - 2.8 if closing else np.inf)
         return Finding(self.cause, float(turn.losses[-1]), float(expit(2 * margin)))
 
     def _excess(self, turn: Turn) -> float:

@@ -66,7 +66,8 @@ class GateHistory:
 class Gate:
     """It stays as it is for a whole step, so a row's verdict doesn't depend on its rank or micro-batch."""
 
-    def __init__(self, reference: Reference, history: GateHistory) -> None:
+    def __init__(self, reference: Reference, history: GateHistory, losses: Losses) -> None:
+        """`losses` holds what the student has already read in this step."""
         rows, decoys = history.recent.get(Cause.UNRELATED, ()), history.decoys
         self.mixture = Mixture.fit(
             [value for _, value in rows],
@@ -76,14 +77,14 @@ class Gate:
         )
         self.is_active = self.mixture is not None and self.mixture.can_tell(history.was_active)
         self.checks = [check(reference, history.recent.get(check.cause, ()), self.mixture) for check in CHECKS]
-        self._losses: Losses = {}
+        self.losses = losses
 
     def inspect(self, rows: Sequence[Sequence[Turn]], student: Student) -> list[Inspection]:
         """Apply each check to as much of each row as has been read."""
         questions = (
             each for turns in rows for turn in turns for check in self.checks for each in check.questions(turn)
         )
-        self._losses |= student.losses([question for question in questions if question not in self._losses])
+        self.losses |= student.losses([question for question in questions if question not in self.losses])
         return [Inspection(tuple(self._observations(turns))) for turns in rows]
 
     def admits_rewrite(self, inspection: Inspection, corrects: bool) -> bool:
@@ -116,7 +117,7 @@ class Gate:
     def _observations(self, turns: Sequence[Turn]) -> Iterable[Observation]:
         for check in self.checks:
             for turn in turns:
-                finding = check.examine(turn, self._losses)
+                finding = check.examine(turn, self.losses)
                 if finding and math.isfinite(finding.evidence):
                     is_blind = check.needs_sight and not self.is_active
                     yield Observation(turn.kind, finding._replace(probability=0.0) if is_blind else finding)

@@ -8,7 +8,7 @@ import numpy as np
 _LEAST_POINTS = 8
 _LEAST_DECOYS_OF_A_KIND = 2
 _LEAST_SEPARATION = 2.0  # standard deviations between the two groups
-_LEAST_SEPARATION_OF_A_KIND = 0.8
+_LEAST_SEPARATION_OF_A_KIND = 0.5
 _MOSTLY_JUNK = 0.55
 _MOSTLY_JUNK_SEPARATION = 3.0  # a student that can barely read the data also finds most of it junk
 _HYSTERESIS = 0.1  # so that a gate near its limit doesn't flicker
