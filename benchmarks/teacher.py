@@ -1,101 +1,197 @@
-"""What a teacher costs a run, and what comes of its rewrites.
+"""What a teacher's replies buy. Each teacher replays public data, so no model is called.
 
-python benchmarks/teacher.py DATA [--only NAME ...]
+python benchmarks/teacher.py DATA [--only NAME ...] [--seeds 0 1 2]
 """
 
 import json
+import os
 import random
 import tempfile
 import time
 from collections import Counter
+from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import common
 import pools
-from transformers import TrainerCallback
+import real_pools
+from datasets import Dataset
+from transformers import set_seed
 
-from srt import Request, Rewrite, SRTConfig, SRTTrainer
-from srt.options import TeacherOptions
+from srt import Rewrite, SRTConfig, SRTTrainer
+from srt.curation.recycle import recycle
+from srt.kernels.tree import Query
+from srt.options import ColumnOptions, TeacherOptions
 from srt.reflection.teacher import Teacher
+from srt.scoring.dataset import load_scorer
+from srt.scoring.student import Student
 
-ROWS = 192
+BATCH, HELD_OUT = 8, 64
+MOST_TOKENS = 160  # in a row and in its rewrite, so that a CPU can do the work
+TUNING_SEEDS = range(100, 200)  # these draw from rows that no other seed does
 
-
-def spoiled_pairs(data):
-    """The first rows were used to tune the verdict, so these are the next."""
-    pairs = [row for row in json.loads((data / "alpaca_gpt4_pairs.json").read_text()) if row["output"]][ROWS : 2 * ROWS]
-    rows = [pools.row(row["instruction"], row["output"], row["input"]) | {"gpt4": row["output_gpt4"]} for row in pairs]
-    return pools.plant(rows, 0.3, pools.JUNK, pools.source_rows(data, "chinese"), seed=0)
-
-
-def wrong_but_fluent(request):
-    """The right answer's first words, and then another subject."""
-    return Rewrite(" ".join(request.row["gpt4"].split()[:12]) + " which was first proved by the Romans in 1742.")
+tokenizer = cache(common.tokenizer)
 
 
-def trainer_for(rows, teacher, **changes):
-    config = SRTConfig(**common.settings(**changes))
-    parts = {"processing_class": common.tokenizer(), "peft_config": common.lora()}
-    return SRTTrainer(common.student(), config, train_dataset=rows, teacher=teacher, **parts)
+def encoded(row) -> Query:
+    texts = common.PROMPT.format(pools.prompt_of(row)), row["output"] + tokenizer().eos_token
+    return Query.of(*(tuple(tokenizer()(text)["input_ids"]) for text in texts))
 
 
-def rewrites(data, name):
-    rows = spoiled_pairs(data)
-    teacher = {
-        "none": None,
-        "replay": lambda request: Rewrite(request.row["gpt4"]),
-        "unrelated": lambda request: Rewrite(rows[(request.index + 50) % ROWS]["gpt4"]),
-        "echo": lambda request: Rewrite(request.instruction),
-        "wrong": wrong_but_fluent,
-    }[name]
-    is_evaluated = name in ("none", "replay")
-    # Where only verdicts are counted, training on fewer rows saves time.
-    trainer = trainer_for(rows, teacher, max_length=1024, keep_ratio=1.0 if is_evaluated else 0.5)
+def is_short(row) -> bool:
+    text = common.PROMPT.format(pools.prompt_of(row)) + row["output"]
+    return bool(row["output"].strip()) and len(tokenizer()(text)["input_ids"]) < MOST_TOKENS
+
+
+def rewritten(row) -> dict:
+    return pools.row(row["new_instruction"], row["new_output"])
+
+
+def draw(pairs, count, seed):
+    """A pool of rows that each hold their rewrite, and the rewrites of other rows to hold out."""
+    rows = [old | {"new_instruction": pools.prompt_of(new), "new_output": new["output"]} for old, new in pairs]
+    rows = [row for row in rows if is_short(row) and is_short(rewritten(row))]
+    random.Random(0).shuffle(rows)
+    for_tuning = HELD_OUT + count
+    rows = rows[:for_tuning] if seed in TUNING_SEEDS else rows[for_tuning:]
+    return random.Random(seed).sample(rows[HELD_OUT:], count), list(map(rewritten, rows[:HELD_OUT]))
+
+
+def train(rows, seed, teacher=None, **changes) -> SRTTrainer:
+    set_seed(seed)
+    config = SRTConfig(**common.settings(seed=seed, per_device_train_batch_size=BATCH, **changes))
+    parts = {"processing_class": tokenizer(), "peft_config": common.lora(), "teacher": teacher}
+    trainer = SRTTrainer(common.student(), config, train_dataset=rows, **parts)
     trainer.train()
-    outcomes = [each for each in common.log(trainer, "rewrites") if rows[each["index"]]["kind"] != "clean"]
-    result = {"verdicts": Counter(each["verdict"] for each in outcomes)}
-    return result | (common.held_out_loss(trainer.model, data, common.tokenizer()) if is_evaluated else {})
+    return trainer
 
 
-def slow_teacher(data, _):
-    """Two runs on the same rows. The teacher declines, so both train alike and each step has its twin."""
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ticks.append(time.monotonic())
-
-    seconds = {}
-    for name, teacher in (("without", None), ("with", lambda _: time.sleep(5)), ("without, again", None)):
-        ticks = []
-        trainer = trainer_for(spoiled_pairs(data)[:80], teacher)
-        trainer.add_callback(Clock())
-        trainer.train()
-        seconds[name] = ticks[-1] - ticks[0]
-    return seconds | {"ratio": seconds["with"] / median([seconds["without"], seconds["without, again"]])}
+def loss_on(rows, trainer) -> dict:
+    losses = Student(trainer.model.eval()).losses(list(map(encoded, rows))).values()
+    over_tokens = sum(float(each.sum()) for each in losses) / sum(map(len, losses))
+    return {"loss_tokens": over_tokens, "loss_rows": fmean(float(each.mean()) for each in losses)}
 
 
-def small_teacher(data, _):
-    """How many of a small local teacher's replies hold a rewrite."""
-    options = TeacherOptions("HuggingFaceTB/SmolLM2-1.7B-Instruct", teacher_concurrency=20)
-    reflection, requests = Teacher(options), []
-    for place, row in enumerate(random.Random(2).sample(spoiled_pairs(data), 20)):
-        messages = pools.as_messages(row)["messages"]
-        phase = "instruction" if place % 3 == 0 else "response"
-        requests.append(Request(pools.prompt_of(row), row["output"], messages, row, place, "misaligned", 1, 1, phase))
-    with reflection.open(Path(tempfile.mkdtemp(), "replies.sqlite"), "benchmark") as calls:
-        replies = list(calls.answer_all([reflection.question(request) for request in requests]))
-    read = [reflection.read(reply, requests[place]) for place, reply in replies]
-    return Counter(each if isinstance(each, str) else "rewrite" for each in read)
+def spending(trainer) -> dict:
+    description = json.loads(Path(trainer.args.output_dir, "curation", "run.json").read_text())
+    verdicts = Counter(f"{each['phase']} {each['verdict']}" for each in common.log(trainer, "rewrites"))
+    return {name: description["teacher"][name] for name in ("calls", "accepted", "trained_on")} | {"verdicts": verdicts}
 
 
-MEASURES = dict.fromkeys(("replay", "none", "unrelated", "echo", "wrong"), rewrites)
-MEASURES |= {"slow": slow_teacher, "small": small_teacher}
+def quarter(data, seed, arm):
+    """GPT-4's answers to a quarter of 128 Alpaca rows. A correction skips the r-IFD rule, so that accepts all."""
+    pairs = (
+        [pools.row(each["instruction"], each[answer], each["input"]) for answer in ("output", "output_gpt4")]
+        for each in json.loads((data / "alpaca_gpt4_pairs.json").read_text())
+    )
+    rows, held_out = draw(pairs, 128, seed)
+    calls = len(rows) // 4
+    if arm in MIXED_IN:
+        count = round(MIXED_IN[arm] * len(rows))
+        return loss_on(held_out, train([*map(rewritten, rows[:count]), *rows[count:]], seed, curation_mode="off"))
+
+    def teacher(request):
+        return Rewrite(request.row["new_output"], corrects=arm.endswith("accept_all"))
+
+    share = float(arm.split("_")[1])
+    trainer = train(rows, seed, teacher, rewrite_share=share, teacher_max_calls=calls)
+    return loss_on(held_out, trainer) | spending(trainer)
+
+
+def revising(request):
+    """CoachLM's revised instruction, if there is one, and then its revised answer. A call takes two seconds."""
+    time.sleep(2)
+    if request.phase == "response":
+        return Rewrite(request.row["new_output"])
+    instruction = request.row["new_instruction"]
+    return None if instruction == request.instruction else Rewrite(request.response, instruction)
+
+
+def both_phases(data, seed, arm):
+    """Two calls for each of 64 rows, and 8 steps: online, or as `srt recycle` and then training."""
+    pairs = (
+        [pools.row(*(each[side][name] for name in ("instruction", "output", "input"))) for side in SIDES]
+        for each in real_pools.lines(data / "coachlm_revisions.jsonl")
+    )
+    rows, held_out = draw(pairs, 64, seed)
+    budget, steps = 2 * len(rows), len(rows) // BATCH
+    started, processor = time.monotonic(), time.process_time()
+    if arm == "online":
+        trainer = train(rows, seed, revising, rewrite_share=1.0, teacher_max_calls=budget)
+        spent = spending(trainer)
+    else:
+        table, teacher = Dataset.from_list(rows), Teacher(TeacherOptions(teacher_max_calls=budget), revising)
+        scorer = load_scorer(common.STUDENT, table, ColumnOptions(), dtype="bfloat16", max_length=512)
+        with teacher.open(Path(tempfile.mkdtemp(), "teacher.sqlite"), "benchmark") as calls:
+            kept = recycle(table, scorer, teacher, calls).rows
+            spent = {"calls": calls.reading()["calls"], "accepted": len(kept)}
+        trainer = train((kept * len(rows))[: len(rows)], seed, curation_mode="off", max_steps=steps)
+    times = {"seconds": time.monotonic() - started, "processor_seconds": time.process_time() - processor}
+    return loss_on(held_out, trainer) | spent | times | {"load": os.getloadavg()[0]}
+
+
+def knowing_the_key(request):
+    return Rewrite(request.row["key"], corrects=True) if request.row["is_wrong"] else None
+
+
+def review(rows, seed, calls) -> dict:
+    """What becomes of the wrong rows and the right ones. A row is mended once its correction is trained on."""
+    trainer = train(rows, seed, knowing_the_key, reflect_on=["misaligned", "suspect"], teacher_max_calls=calls)
+    kept = {(each["index"], each["origin"]) for each in common.log(trainer) if each["decision"] == "kept"}
+    wrong = {place for place, row in enumerate(rows) if row["is_wrong"]}
+    right = set(range(len(rows))) - wrong
+    return spending(trainer) | {
+        "wrong": len(wrong),
+        "wrong_trained_on": sum((place, "original") in kept for place in wrong),
+        "mended": sum((place, "rewrite") in kept for place in wrong),
+        "mended_at_random": calls * len(wrong) / len(rows),  # on average, were every correction accepted
+        "right": len(right),
+        "right_kept": sum((place, "original") in kept for place in right),
+    }
+
+
+def gsm8k(data, seed, _):
+    """One model's solutions to 60 questions, 24 of them wrong, with a call for every row."""
+    rows = [
+        pools.row(each["instruction"], each["output"]) | {"key": each["reference"], "is_wrong": each["label"] == "bad"}
+        for each in real_pools.lines(data / "gsm8k_model_solutions.jsonl")
+        if each["model"] == "175b_verification" and (each["question"] < 220) == (seed in TUNING_SEEDS)
+    ]
+    rng, rows = random.Random(seed), [row for row in rows if len(row["instruction"] + row["output"]) < 560]
+    wrong, right = ([row for row in rows if row["is_wrong"] == each] for each in (True, False))
+    return review(rng.sample(wrong, 24) + rng.sample(right, 36), seed, calls=60)
+
+
+def task_mix(data, seed, _):
+    """Twenty rows of each of twelve tasks, 30% with another row's answer, and calls for a fifth."""
+    start = 200 + 20 * (seed % 5) if seed in TUNING_SEEDS else 20 * (seed % 10)
+    rows = [
+        row | {"key": row["accepted"][0], "is_wrong": row["kind"] == "mislabelled"}
+        for row in real_pools.mislabel(real_pools.tasks(data, start, start + 20), 0.3, seed)
+    ]
+    return review(rows, seed, calls=len(rows) // 5)
+
+
+SIDES = ("original", "rewrite")
+MIXED_IN = {"no_teacher": 0.0, "random_quarter": 0.25, "every_row": 1.0}  # the share rewritten before training
+ARMS = {
+    quarter: [*MIXED_IN, "share_0.5", "share_0.5_accept_all"],
+    both_phases: ["recycle", "online"],
+    gsm8k: ["suspect"],
+    task_mix: ["suspect"],
+}
 
 if __name__ == "__main__":
     parser = common.parser(__doc__)
-    parser.add_argument("--only", nargs="*", default=list(MEASURES), choices=list(MEASURES))
+    measures = {each.__name__: each for each in ARMS}
+    parser.add_argument("--only", nargs="*", default=list(measures), choices=list(measures))
+    parser.add_argument("--arms", nargs="*", help="In place of each measure's own, such as share_0.75.")
+    parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
     flags = parser.parse_args()
     results = common.Results(flags.results / "teacher")
     for name in flags.only:
-        print(name, results.measure(name, MEASURES[name], flags.data, name))
+        for seed in flags.seeds:
+            for arm in flags.arms or ARMS[measures[name]]:
+                label = f"{name}-{arm}-{seed}"
+                print("RESULT", label, results.measure(label, measures[name], flags.data, seed, arm), flush=True)
