@@ -28,7 +28,8 @@ from srt.scoring.dataset import load_scorer
 from srt.scoring.student import Student
 
 BATCH, HELD_OUT = 8, 64
-MOST_TOKENS = 160  # in a row and in its rewrite, so that a CPU can do the work
+MOST_TOKENS = 200  # in a row and in its rewrite, so that a CPU can do the work
+LEAST_TOKENS = 20  # in a new answer. A few of one word would decide the mean over rows
 TUNING_SEEDS = range(100, 200)  # these draw from rows that no other seed does
 
 tokenizer = cache(common.tokenizer)
@@ -52,6 +53,7 @@ def draw(pairs, count, seed):
     """A pool of rows that each hold their rewrite, and the rewrites of other rows to hold out."""
     rows = [old | {"new_instruction": pools.prompt_of(new), "new_output": new["output"]} for old, new in pairs]
     rows = [row for row in rows if is_short(row) and is_short(rewritten(row))]
+    rows = [row for row in rows if len(tokenizer()(row["new_output"])["input_ids"]) >= LEAST_TOKENS]
     random.Random(0).shuffle(rows)
     for_tuning = HELD_OUT + count
     rows = rows[:for_tuning] if seed in TUNING_SEEDS else rows[for_tuning:]

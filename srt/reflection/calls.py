@@ -71,6 +71,14 @@ class Dispatcher(Generic[Ticket]):
         """What the run has spent, over all its resumes. Calls in flight are counted."""
         return self.store.ledger() | {"budget_left": self._budget_left()}
 
+    def committed(self) -> int:
+        """The calls that have been made, and those that wait to be."""
+        with self._changed:
+            return self.store.spending()[0] + len(self._waiting)
+
+    def has_reply(self, question: AnyQuestion) -> bool:
+        return self._stored(question) is not None
+
     def announce(self, questions: Sequence[AnyQuestion], calls: int) -> None:
         """Say what `calls` questions will cost, from a few that are like them."""
         affordable = min(calls, self._budget_left())
@@ -90,7 +98,7 @@ class Dispatcher(Generic[Ticket]):
             if self._stop.is_set() or len(self._waiting) + len(self._finished) >= room:
                 return False
             ahead = sum(not is_urgent or call.priority[0] == 0 for call in self._waiting)
-            return ahead < self._budget_left() or self._stored(question) is not None
+            return ahead < self._budget_left() or self.has_reply(question)
 
     def submit(self, ticket: Ticket, question: AnyQuestion, priority: Priority = (0,)) -> None:
         """The lowest priority goes first. `collect` gives the ticket back with the reply."""
