@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from transformers.distributed import DistributedConfig
 from trl import SFTConfig, SFTTrainer
 
 from srt import Rewrite, SRTCallback, SRTTrainer
+from srt.curation import schedule
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 ROWS = toy_rows(45, spoiled=0.3)
@@ -25,6 +27,11 @@ def nothing_in_some_windows(candidates):
     return [None if candidates[0].sample.index % 2 else 1.0] * len(candidates)
 
 
+def slow(request):
+    time.sleep(0.15)
+    return Rewrite(request.row["truth"], corrects=True) if request.row["spoiled"] else None
+
+
 RUNS = {
     "filter": (ROWS, {"keep_ratio": 0.5}),
     "reweight": (ROWS, {"curation_mode": "reweight"}),
@@ -36,6 +43,8 @@ RUNS = {
     "resumed": (ROWS, {"keep_ratio": 0.5}),
     "resumed_callback": (ROWS, {"keep_ratio": 0.5}),
     "teacher": (ROWS, {"teacher": lambda request: Rewrite(request.row["truth"]), "teacher_max_calls": 5}),
+    "share": (ROWS, {"teacher": slow, "rewrite_share": 0.5}),
+    "review": (ROWS, {"teacher": slow, "reflect_on": ["misaligned", "suspect"]}),
     "error": (ROWS, {}),
 }
 
@@ -89,6 +98,7 @@ def run(student, folder, backend, name):
 
 if __name__ == "__main__":
     student, folder, backend, *names = sys.argv[1:]
+    schedule._WAIT_SECONDS = 0.05  # so that one wait for the slow teacher takes the ranks several rounds
     for name in names:
         run(student, Path(folder), backend, name)
     if torch.distributed.is_initialized():

@@ -51,6 +51,15 @@ def test_a_wrong_answer_is_never_trained_on_and_no_row_is_lost(student, epochs, 
     assert max(trained_on(trainer).values()) == epochs
 
 
+def test_a_row_that_comes_round_again_before_its_verdict_still_waits(student):
+    def slow(request):
+        time.sleep(0.3)
+        return knowing(request)
+
+    trainer = trained(ROWS[:4], student, teacher=slow, num_train_epochs=3, **REVIEW)
+    assert trained_on(trainer).keys() == {each for each in EVERY_ROW_ONCE if each[0] < 4}
+
+
 def test_a_small_budget_holds_the_most_doubtful_rows_of_each_window(student):
     trainer = trained(ROWS, student, teacher=lambda _: None, teacher_max_calls=7, **REVIEW)
     held = [each for each in log(trainer) if each["reason"] == "suspect"]

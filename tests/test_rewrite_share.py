@@ -6,7 +6,9 @@ from collections import Counter
 
 import pytest
 from datasets import Dataset
-from helpers import curated, kept, log, toy_rows, trained
+from helpers import curated, kept, log, read_lines, toy_rows, trained, write_lines
+from scripted_server import between
+from test_recipes import run_recipe
 from test_resume import interrupt
 
 from srt import Rewrite
@@ -113,7 +115,7 @@ def test_an_original_is_not_trained_on_once_its_rewrite_is_accepted(student):
 def test_a_teacher_that_declines_everything_leaves_the_original_rows(student, capsys):
     asked = []
     trainer = taught(student, asked.append, ROWS[:24], rewrite_share=0.5)
-    assert set(batches(trainer)) == {(0, 4)} and len(asked) <= 24
+    assert set(batches(trainer)) == {(0, 4)} and len(asked) == len(log(trainer, "rewrites")) == 24
     assert "The teacher has no more rows to rewrite" in capsys.readouterr().err
 
 
@@ -169,6 +171,7 @@ def test_a_new_instruction_is_accepted_trained_on_and_followed_up(student):
             animal, colour, place = request.instruction.split()[:3]
             return Rewrite(request.response, f"{animal} {colour} {place} say")
         followed_up[request.index] = request.instruction
+        return None
 
     trainer = taught(student, teacher, ROWS[:24], rewrite_share=1)
     accepted = [each for each in log(trainer, "rewrites") if each["verdict"] == "accepted"]
@@ -179,3 +182,14 @@ def test_a_new_instruction_is_accepted_trained_on_and_followed_up(student):
         assert each["row"]["instruction"] == each["after"]["instruction"] != each["before"]["instruction"]
         assert followed_up.get(each["index"], each["row"]["instruction"]) == each["row"]["instruction"]
     assert trained_on & followed_up.keys()
+
+
+def test_a_recipe_that_is_given_a_teacher_trains_on_its_rewrites(student, server, tmp_path, monkeypatch):
+    better = {row["instruction"]: row["better"] for row in ROWS}
+    server.script = lambda prompt: (
+        f"[Verdict] wrong [End][Better Answer] {better[between(prompt, 'instruction')]} [End]"
+    )
+    monkeypatch.chdir(tmp_path)
+    run_recipe(student, write_lines(tmp_path / "rows.jsonl", ROWS), *server.flags)
+    decisions = read_lines(tmp_path / "out" / "curation" / "decisions.jsonl")
+    assert [each["origin"] for each in decisions if each["decision"] == "kept"] == ["rewrite"] * 8

@@ -64,10 +64,11 @@ class Asker:
         if Reason.SUSPECT not in self.options.reflect_on:
             return
         for decision in _most_doubtful_first(batch.sound_originals):
+            suspect = self.selector.hold(decision)
             if self._is_worth_asking() and not self.queue.was_asked(decision.sample):
-                suspect = self.selector.hold(decision)
-                if self.queue.ask(suspect, Phase.RESPONSE, self._is_due(batch.window, batch.window.steps_per_epoch)):
-                    batch.swap(decision, suspect)
+                self.queue.ask(suspect, Phase.RESPONSE, self._is_due(batch.window, batch.window.steps_per_epoch))
+            if self.queue.holds(decision.sample):  # perhaps since the epoch before
+                batch.swap(decision, suspect)
 
     def send_for_share(self, batch: Batch) -> None:
         """Keep enough of the batch's sound rows with the teacher to fill the share of this step and the next few."""

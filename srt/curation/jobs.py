@@ -48,6 +48,14 @@ class Job:
         return self.reason == Reason.SUSPECT and not self.released_step
 
     @property
+    def is_last_word(self) -> bool:
+        """Whether asking again would only fetch the same stored reply, to no more effect. A review isn't a request."""
+        has_no_rewrite = self.verdict is not None and not self.verdict.is_transient and self.rewrite is None
+        return (
+            has_no_rewrite and self.phase == Phase.RESPONSE and not (self.is_follow_up or self.reason == Reason.SUSPECT)
+        )
+
+    @property
     def is_contest(self) -> bool:
         """r-IFD can't weigh an answer that is known to be wrong or malformed: an echo has one that nothing can beat."""
         is_broken = self.reason in (Reason.VETOED, Reason.UNSCORABLE) or self.cause in set(Cause) - {Cause.UNRELATED}

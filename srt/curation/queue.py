@@ -82,6 +82,9 @@ class RewriteQueue:
         is_busy = sample.index in self.open or self._last_asked.get(sample.index) == self.step
         return not (is_replaced or is_busy or self._attempts[sample.index] >= _ATTEMPTS_PER_ROW)
 
+    def holds(self, sample: Sample) -> bool:
+        return sample.index in self.open and self.open[sample.index].job.holds_row
+
     def was_asked(self, sample: Sample) -> bool:
         return self._attempts[sample.index] > 0
 
@@ -163,7 +166,7 @@ class RewriteQueue:
         request = request_for(sample, scores, phase, str(reason))
         tokens = {"input_ids": sample.ids, "labels": sample.labels} if sample.example else {}
         job = Job(self._jobs_made, sample.index, sample.row, tokens, phase, reason, scores.ifd, scores.rifd, self.step)
-        return request and Trial(job, request, sample)
+        return Trial(job, request, sample) if request else None
 
     def _start(self, trial: Trial) -> bool:
         job = trial.job
@@ -213,6 +216,8 @@ class RewriteQueue:
             return
         self.funnel.add(job, job.verdict)
         self._heed_correction(job)
+        if job.is_last_word:
+            self._attempts[job.index] = _ATTEMPTS_PER_ROW
         if job.verdict == Verdict.ACCEPTED:
             self.accepted[job.index] = job
 
