@@ -4,11 +4,12 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
+from transformers import PreTrainedModel
 
 from srt.console import say
 from srt.data.sample import Tokens, shared_length
@@ -21,10 +22,13 @@ from srt.models import Model, causal_lm, evaluating, is_sharded, keep_4bit_train
 from srt.patching import replaced
 from srt.upstream import attending_with, is_partitioned, passes_sliding_window
 
+T = TypeVar("T")
 Losses = dict[Query, np.ndarray]
+_Pass = Callable[[list[Query]], list[np.ndarray]]
 
 _IDLE = Query.of((0,), (0,))
 _PLAIN_PASS_TOKENS = 512  # the plain path builds full logits
+_FULL_ROUNDING, _HALF_ROUNDING = 1e-4, 0.03
 
 
 class Student:
@@ -87,32 +91,19 @@ class Student:
     @cached_property
     def packs(self) -> bool:
         """Whether the packed path gives this model's own results. Decided by trying it."""
-        model = self.language_model
-        layer_types = set(getattr(self.config, "layer_types", None) or ())
-        if not (
-            model.is_backend_compatible()
-            and passes_sliding_window(model)
-            and layer_types <= {"full_attention", "sliding_attention"}
-            and type(model.get_output_embeddings()).forward is torch.nn.Linear.forward
-        ):
-            return False
-        ids = tuple(np.random.default_rng(0).integers(self.config.vocab_size // 2, size=20).tolist())
-        trial = [Query.of(ids[:4], ids[4:12]), Query.of(ids[:4], ids[12:]), Query.of(ids[11:12], ids[:8])]
         with torch.no_grad(), evaluating(self.model), self.autocast():
-            expected = np.concatenate(self._plain_pass(trial), axis=1)
-            try:
-                with self.packing():
-                    actual = np.concatenate(self._packed_pass(trial), axis=1)
-            except (NotImplementedError, TypeError):
-                return False
-        return bool(np.abs(actual - expected)[0].mean() < 8 * self.rounding)
+            obstacle = self._unsupported_part() or self._failure_in_a_trial()
+        if obstacle:
+            say(f"Scoring takes the slower path, with padded batches: {obstacle}.")
+        return not obstacle
 
     @cached_property
     def rounding(self) -> float:
         """About how far this model's arithmetic moves a mean loss."""
         with self.autocast():
             is_fp32 = compute_dtype(next(self.language_model.get_input_embeddings().parameters())) == torch.float32
-        return 1e-4 if is_fp32 and not getattr(self.language_model, "is_quantized", False) else 0.03
+        is_quantized = getattr(self.language_model, "is_quantized", False)
+        return _FULL_ROUNDING if is_fp32 and not is_quantized else _HALF_ROUNDING
 
     @contextmanager
     def packing(self) -> Iterator[None]:
@@ -120,7 +111,7 @@ class Student:
         with attending_with(self.config, IMPLEMENTATION), fused_lora(self._fusable):
             yield
 
-    def predict(self, tree: TokenTree, head_function: Callable[..., Any]) -> Any:
+    def predict(self, tree: TokenTree, head_function: Callable[..., T]) -> T:
         """Run the backbone over a tree, and `head_function` on the positions that predict something."""
         layout = Layout(tree)
         hidden = self.language_model.base_model(
@@ -130,7 +121,7 @@ class Student:
             raise NotImplementedError("layers that mix tokens without attention")
         head = self.language_model.get_output_embeddings()
 
-        def forward(states: torch.Tensor) -> Any:
+        def forward(states: torch.Tensor) -> T:
             states = states.to(head.weight.device, compute_dtype(head.weight))
             with torch.autocast(states.device.type, enabled=False):
                 return head_function(states, head.weight, head.bias, tree.targets.to(states.device), self.transform)
@@ -138,6 +129,40 @@ class Student:
         # Called as a module, so that FSDP and ZeRO-3 gather its weight.
         with replaced(head, forward=forward):
             return head(hidden[tree.sources.to(hidden.device)])
+
+    def _unsupported_part(self) -> str | None:
+        decoder = self.language_model.get_decoder()
+        backbone = decoder if isinstance(decoder, PreTrainedModel) else self.language_model  # without a vision tower
+        if others := set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            return f"the model has {min(others)} layers"
+        if not (backbone.is_backend_compatible() and passes_sliding_window(backbone)):
+            return "the model's attention can't be replaced"
+        if type(self.language_model.get_output_embeddings()).forward is not torch.nn.Linear.forward:
+            return "the model's head isn't a plain linear layer"
+        return None
+
+    def _failure_in_a_trial(self) -> str | None:
+        ids = tuple(np.random.default_rng(0).integers(self.config.vocab_size // 2, size=20).tolist())
+        trial = [Query.of(ids[:4], ids[4:12]), Query.of(ids[:4], ids[12:]), Query.of(ids[11:12], ids[:8])]
+        expected = np.concatenate(self._plain_pass(trial), axis=1)
+
+        def error_of(run_pass: _Pass) -> float:
+            return float(np.abs(np.concatenate(run_pass(trial), axis=1) - expected)[0].mean())
+
+        try:
+            with self.packing():
+                error = error_of(self._packed_pass)
+        except (RuntimeError, TypeError) as failure:
+            if _is_out_of_memory(failure):
+                raise
+            return f"the packed path can't run this model ({failure})"
+        tolerance = 8 * self.rounding
+        if self.rounding == _HALF_ROUNDING:  # one model magnifies rounding a hundred times as much as another
+            with self.language_model.get_input_embeddings().register_forward_hook(_nudge):
+                tolerance = min(tolerance, self.rounding + 1.5 * error_of(self._plain_pass))
+        if error < tolerance:
+            return None
+        return f"the packed path is off by {error:.2g} nats a token, where rounding explains {tolerance:.2g}"
 
     def _plan(self, queries: Sequence[Query], packs: bool) -> list[list[Query]]:
         """Cut the queries into passes of about equal size, as many for each rank."""
@@ -161,15 +186,14 @@ class Student:
         # Sharded ranks wait for one another in every layer, so none may skip a pass.
         return [batch or [_IDLE] for batch in passes] if self.sharded else passes
 
-    def _run(self, batch: list[Query], run_pass: Callable[[list[Query]], list[np.ndarray]]) -> Losses:
+    def _run(self, batch: list[Query], run_pass: _Pass) -> Losses:
         if not batch:
             return {}
         can_split = len(batch) > 1 and not self.sharded
         try:
             found = dict(zip(batch, run_pass(batch), strict=True))
         except (RuntimeError, MemoryError) as error:
-            is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
-            if self.sharded or not is_memory:
+            if self.sharded or not _is_out_of_memory(error):
                 raise
             if len(batch) == 1:
                 say(f"A text of {len(batch[0].ids):,} tokens doesn't fit in memory, so its row gets no scores.")
@@ -205,3 +229,13 @@ class Student:
             parts = [losses_of_(row[at - 1].float().log_softmax(-1), wanted, with_entropy) for at, wanted in tiles]
             found.append(torch.cat(parts, dim=1).cpu().numpy())
         return found
+
+
+def _nudge(_: object, __: object, embeddings: torch.Tensor) -> torch.Tensor:
+    """Move each value by about its last bit in bf16, up and down in turn. What that changes is rounding noise."""
+    signs = (-1) ** torch.arange(embeddings.shape[-1], device=embeddings.device)
+    return embeddings * (1 + torch.finfo(torch.bfloat16).eps * signs).to(embeddings.dtype)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
