@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
 import pyarrow as pa
 import torch
 from datasets import Dataset, are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
@@ -36,6 +37,7 @@ class Batcher:
     args: SFTConfig
     collate: Callable[[list[Row]], Batch]
     ranks: Ranks
+    pads: bool  # whether the collator fills each row to the length of the longest
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """As many on every rank, and none larger than the trainer's own."""
@@ -43,7 +45,8 @@ class Batcher:
         examples = self._packed(examples) if self.args.packing and examples else examples
         capacity = self.args.train_batch_size
         rounds = math.ceil(len(examples) / (capacity * self.ranks.count))
-        shares = share_out([len(each["input_ids"]) for each in examples], rounds * self.ranks.count, capacity)
+        lengths, count = [len(each["input_ids"]) for each in examples], rounds * self.ranks.count
+        shares = group_by_length(lengths, count) if self.pads else share_out(lengths, count, capacity)
         batches = []
         for share in shares[self.ranks.index :: self.ranks.count]:
             batches.append(self._collated([examples[place] for place in share] or examples[:1]))
@@ -80,6 +83,12 @@ class Batcher:
             owners = [[owner for row in owners for owner in row]] * rows
         # A row's last owner also covers its padding, on whichever side that is.
         return MicroBatch(inputs, torch.tensor([(row + row[-1:] * width)[:width] for row in owners]))
+
+
+def group_by_length(lengths: Sequence[int], groups: int) -> list[list[int]]:
+    """Cut rows into groups of like length, which need the least padding. The longest come first."""
+    order = np.argsort(np.negative(lengths), kind="stable")
+    return [sorted(group.tolist()) for group in np.array_split(order, groups)] if groups else []
 
 
 def share_out(lengths: Sequence[int], shares: int, capacity: int) -> list[list[int]]:

@@ -64,7 +64,8 @@ class TrainingPass:
         collator = trainer.data_collator
         if self._is_ours and isinstance(collator, DataCollatorForLanguageModeling):
             collator = replace(collator, padding_free=True, pad_to_multiple_of=None)
-        parts = Batcher(trainer.args, upstream.without_unused_columns(trainer, collator), ranks).micro_batches(samples)
+        collate, pads = upstream.without_unused_columns(trainer, collator), not getattr(collator, "padding_free", False)
+        parts = Batcher(trainer.args, collate, ranks, pads).micro_batches(samples)
 
         self._tokens_by_row = sum(ranks.gather(_count_by_row(parts, len(samples))), np.zeros(len(samples)))
         self._weights = np.array([each.weight for each in lesson.kept])
