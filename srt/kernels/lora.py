@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import cast
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -50,6 +51,7 @@ def fused_lora(layers: Iterable[LoraLayer]) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in filter(_is_plain, layers):
             (name,) = layer.active_adapters
-            parts = layer.lora_dropout[name], layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
-            stack.enter_context(replaced(layer, forward=partial(_forward, layer.base_layer, *parts)))
+            down, up = (cast(torch.Tensor, each[name].weight) for each in (layer.lora_A, layer.lora_B))
+            forward = partial(_forward, layer.base_layer, layer.lora_dropout[name], down, up, layer.scaling[name])
+            stack.enter_context(replaced(layer, forward=forward))
         yield
