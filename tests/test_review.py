@@ -216,3 +216,8 @@ def test_the_console_and_the_report_agree_on_late_and_unsent_requests(student, s
     assert int(spent[2]) == 10 * int(spent[1]) == 10 * len(server.prompts) > 0 and spent[0] in report
     unsent = re.search(r"(\d+) requests were still queued", console)
     assert unsent[0] in report and int(unsent[1]) + int(spent[1]) == int(re.search(r"asked (\d+) times", console)[1])
+
+
+def test_a_pool_too_small_to_calibrate_on_still_takes_corrections(student):
+    trainer = trained(ROWS[:4], student, teacher=knowing, **REVIEW)
+    assert trained_on(trainer).keys() == {each for each in EVERY_ROW_ONCE if each[0] < 4}

@@ -89,8 +89,10 @@ class Gate:
 
     def admits_rewrite(self, inspection: Inspection, corrects: bool) -> bool:
         """A rewrite must clearly beat the decoys. That the pool is clean says nothing about the teacher."""
-        if inspection.fault or not inspection.relevance or self.mixture is None:
+        if inspection.fault or not inspection.relevance:
             return False
+        if self.mixture is None:  # too few rows to calibrate on
+            return corrects
         kind, finding = inspection.relevance[-1]
         split = self.mixture.splits.get(kind) or self.mixture.splits.get(MIXED)
         if corrects:  # the teacher may know what the student can't see, so only clear evidence counts against it
