@@ -114,7 +114,7 @@ def _read_source(source: str, text_columns: Collection[str], split: str, hub_opt
     elif len(files) == 1 and format_of(files[0]) == ".parquet":
         dataset = dataset_from(pq.read_table(files[0]))
     else:
-        dataset = dataset_of([row for file in files for row in _file_rows(file, text_columns)], text_columns)
+        dataset = dataset_of([row for file in files for row in file_rows(file, text_columns)], text_columns)
     dataset.info.download_checksums = {str(file.resolve()): {} for file in files}  # where `datasets` notes sources
     return dataset
 
@@ -124,7 +124,7 @@ def _are_parquet_shards(files: Sequence[Path]) -> bool:
     return is_parquet and len({pq.read_schema(file).remove_metadata() for file in files}) == 1
 
 
-def _file_rows(path: Path, text_columns: Collection[str]) -> Iterable[object]:
+def file_rows(path: Path, text_columns: Collection[str]) -> Iterable[object]:
     suffix = format_of(path)
     if suffix not in SUFFIXES:
         raise ValueError(f"{path} is not one of the file types that can be read: {', '.join(SUFFIXES)}.")
