@@ -1,6 +1,7 @@
 """Rows on their way to the teacher and back. It runs on the main rank only."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -107,6 +108,12 @@ class RewriteQueue:
                 self._receive(trial, reply)
                 has_replied = True
         return has_replied
+
+    def leave_alone(self, indices: Iterable[int]) -> None:
+        """A person has decided on these rows: none is asked about, or replaced by a rewrite from before a resume."""
+        for index in indices:
+            self._attempts[index] += _ATTEMPTS_PER_ROW
+            self.accepted.pop(index, None)
 
     def rewrite_of(self, index: int) -> Sample:
         job = self.accepted[index]

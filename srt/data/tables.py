@@ -78,6 +78,14 @@ def rows_at(dataset: Dataset, positions: Iterable[int]) -> list[Row]:
     return rows_of(dataset[wanted]) if wanted else []
 
 
+def numbered_rows(dataset: Rows, positions: Collection[int]) -> Iterable[tuple[int, Row]]:
+    """The rows at those of the positions that exist. A stream is read as far as the last."""
+    if isinstance(dataset, Dataset):
+        return ((position, dataset[position]) for position in positions if position < len(dataset))
+    rows = zip(range(max(positions, default=-1) + 1), dataset, strict=False)
+    return ((position, row) for position, row in rows if position in positions)
+
+
 def rows_of(columns: dict[str, list]) -> list[Row]:
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
