@@ -16,6 +16,7 @@ from srt.data.files import load_data
 from srt.kernels.tree import Query
 from srt.scoring.scores import Scorer
 from srt.scoring.student import Student
+from srt.selection.overrides import fingerprint
 
 ROWS = [row | {"=note": {"share": 0.3, str(place): 1}} for place, row in enumerate(toy_rows(40))]
 ROWS[7]["weight"] = 0
@@ -41,6 +42,7 @@ def test_an_export_accounts_for_every_row(stopped, run, capsys):
     assert [row["curation_index"] for row in exported(run)] == sorted(each["index"] for each in kept(stopped))
     assert "Of the run's 40 rows: 8 kept, 8 outranked, 1 faulty, 23 never drawn." in capsys.readouterr().err
     notes = [{"weight": None, "curation_index": index, "curation_origin": "original"} for index in range(40)]
+    notes = [note | {"curation_fingerprint": fingerprint(row)} for row, note in zip(ROWS, notes, strict=True)]
     assert exported(run, "--sound") == [
         row | note for row, note in zip(ROWS, notes, strict=True) if "weight" not in row
     ]

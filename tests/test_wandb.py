@@ -1,12 +1,13 @@
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import wandb
 import wandb_files
-from helpers import Patient, curated, log, toy_rows, trained
+from helpers import Patient, curated, log, sft_config, toy_rows, trained, write_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from srt import Rewrite
+from srt import Rewrite, SRTTrainer
 
 ROWS = [row | {"topic": "ab"[place % 2]} for place, row in enumerate(toy_rows(64, spoiled=0.3))]
 
@@ -77,6 +78,24 @@ def test_a_run_can_be_read_back(student, finish, log_samples):
     assert wandb_files.table(run, "samples/rewrites")[0]["verdict"] == "accepted"
     assert len(wandb_files.table(run, "scores/scatter_kept")) == 32
     assert any(b"lives in" in path.read_bytes() for path in run.rglob("*") if path.is_file()) == log_samples
+
+
+def test_keywords_reach_the_config_and_causes_the_charts(student, finish, tmp_path):
+    marks = write_lines(tmp_path / "marks.jsonl", [{"index": 0, "decision": "drop"}])
+    words = {1: "too short", 2: f"it says that {ROWS[2]['output']}"}
+    options = {"keep_ratio": 0.5, "overrides_file": marks, "rules": [lambda sample: words.get(sample.index)]}
+    trainer = SRTTrainer(student, sft_config(report_to="wandb", logging_steps=8), train_dataset=ROWS, **options)
+    trainer.train()
+    assert (wandb.config["keep_ratio"], wandb.config["curation_mode"]) == (0.5, "filter")
+    run = finish()
+    (line,) = (line for line in wandb_files.history(run) if "curation/keep_rate" in line)
+    causes = Counter(each["cause"] for each in log(trainer))
+    charts = {key.removeprefix("causes/"): value * 64 for key, value in line.items() if key.startswith("causes/")}
+    assert charts["unrelated"] == causes["unrelated"] > 0 and charts["override"] == charts["too_short"] == 1
+    assert not any("lives" in name for name in charts)
+    assert {"unrelated", "override", "too short"} <= {
+        row["cause"] for row in wandb_files.table(run, "samples/rejected")
+    }
 
 
 def test_alerts(student, finish):

@@ -15,6 +15,7 @@ def add_flags(parser: ArgumentParser) -> None:
         ("rejected", "Write the rejected rows and their reasons."),
     ):
         instead.add_argument(f"--{name}", help=help, dest="selection", action="store_const", const=name)
+    add_flag(parser, "overrides_file", "A table with `index` and `decision`: rows to `keep` or `drop`.", type=Path)
     add_flag(parser, "column_prefix", "Put this before each added column's name.", default="curation_")
 
 
@@ -23,6 +24,8 @@ def run(flags: Namespace) -> None:
     from srt.reporting.export import Selection, export
 
     selection = Selection(flags.selection or Selection.CURATED)
-    path, account = export(flags.run, flags.output, selection, flags.column_prefix, flags.overwrite)
+    path, account = export(
+        flags.run, flags.output, selection, flags.column_prefix, flags.overwrite, flags.overrides_file
+    )
     say(account)
     print(path)

@@ -1,6 +1,7 @@
 """How a run curates."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -79,6 +80,7 @@ class CurationOptions(TeacherOptions, ColumnOptions):
     max_rifd: float | None = option(None, "Reject rows with a higher r-IFD as `infeasible`.")
     select_within: str | None = option(None, "A column whose values each keep their share of the rows.")
     protect_column: str | None = option(None, "A column that is true for rows that must always be trained on.")
+    overrides_file: str | None = option(None, "A table with `index` and `decision`: rows to `keep` or `drop`.")
     exact_scores: bool = option(False, "Compute every candidate's IFD and r-IFD in full, and estimate none.")
     scoring_token_budget: int | None = option(None, "Tokens in one scoring pass. By default, set by the device.")
     reflect_on: list[str] = field(
@@ -92,6 +94,8 @@ class CurationOptions(TeacherOptions, ColumnOptions):
         self.check_teacher()
         if isinstance(self.reflect_on, str):
             self.reflect_on = [self.reflect_on]
+        if self.overrides_file is not None:
+            self.overrides_file = os.fspath(self.overrides_file)
         for name, allowed in _CHOICES.items():
             for value in self.reflect_on if name == "reflect_on" else [getattr(self, name)]:
                 if value not in allowed:

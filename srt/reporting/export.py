@@ -12,12 +12,14 @@ from srt.data.outputs import Output
 from srt.data.sample import Row
 from srt.data.snapshot import SNAPSHOT, saved_digest, saved_rows
 from srt.data.sources import SUFFIXES, format_of
+from srt.options import Reason
+from srt.reporting.census import Standing
 from srt.reporting.folder import LOGS, RunFolder
+from srt.selection.overrides import OVERRIDE, Choice, Overrides, fingerprint
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NO_FAULTS = ("outranked", "suspect")
 _REJECTION_NOTES = ("reason", "cause", "evidence", "status", "ifd", "rifd")
-_NOTES = ("index", "origin", "rewritten", *_REJECTION_NOTES)
+_NOTES = ("index", "origin", "rewritten", "decision", "fingerprint", *_REJECTION_NOTES)
 
 
 class Selection(StrEnum):
@@ -40,8 +42,7 @@ class Ledger:
     """What became of each row that a run drew."""
 
     rows: dict[int, Row] = field(default_factory=dict)
-    kept: set[int] = field(default_factory=set)  # as they were given
-    rejections: dict[int, Row] = field(default_factory=dict)  # a row's last fault, or else its last rejection
+    outcomes: dict[int, Row] = field(default_factory=dict)  # the decision that stands on each row as it was given
     rewrites: dict[int, Row] = field(default_factory=dict)  # the latest that was accepted
 
     @classmethod
@@ -53,9 +54,11 @@ class Ledger:
             last_decided = max(last_decided, decision["step"])
             if decision["origin"] == "original" and decision["step"] <= last:  # a crash may have cut a later one short
                 ledger._note(decision)
-        decided = ledger.kept | ledger.rejections.keys()
+        decided = ledger.outcomes.keys()
         ledger.rows = {each["index"]: each["row"] for each in folder.read("rows") if each["index"] in decided}
         ledger.rewrites = {each["index"]: each["row"] for each in folder.read("rewrites") if each["row"]}
+        for index in [index for index, outcome in ledger.outcomes.items() if outcome["cause"] == OVERRIDE]:
+            ledger.rewrites.pop(index, None)  # from before the run was resumed with this mark
         if missing := set(range(1, max(last, last_decided - 1) + 1)) - steps:
             raise _incomplete(folder, f"steps.jsonl lacks {len(missing):,} steps, from step {min(missing)}")
         if last_decided < last:
@@ -64,37 +67,51 @@ class Ledger:
             raise _incomplete(folder, f"rows.jsonl lacks {len(unlogged):,} rows")
         return ledger
 
+    def is_kept_as_given(self, index: int) -> bool:
+        return index in self.outcomes and Reason(self.outcomes[index]["reason"]).is_kept
+
     def fate(self, index: int) -> Fate:
-        if index in self.kept or index in self.rewrites:
+        if self.is_kept_as_given(index) or index in self.rewrites:
             return Fate.KEPT
-        if index not in self.rejections:
+        if index not in self.outcomes:
             return Fate.NEVER_DRAWN
-        return Fate.OUTRANKED if self.rejections[index]["reason"] in _NO_FAULTS else Fate.FAULTY
+        return Fate.FAULTY if Reason(self.outcomes[index]["reason"]).is_fault else Fate.OUTRANKED
+
+    def overrule(self, index: int, choice: Choice) -> None:
+        verdict = {"reason": choice.reason.value, "cause": OVERRIDE, "evidence": None}
+        self._note(self.outcomes.get(index, {}) | verdict | {"index": index})
+        self.rewrites.pop(index, None)
 
     def _note(self, decision: Row) -> None:
-        index, reason = decision["index"], decision["reason"]
-        if decision["decision"] == "kept":
-            self.kept.add(index)
-        elif reason not in _NO_FAULTS or self.fate(index) != Fate.FAULTY:
-            self.rejections[index] = {name: decision.get(name) for name in _REJECTION_NOTES}
-        if reason == "corrected":  # the teacher has found it wrong, whatever was thought of it before
-            self.kept.discard(index)
+        earlier = self.outcomes.get(decision["index"])
+        if earlier is None or _standing(decision) >= _standing(earlier):
+            self.outcomes[decision["index"]] = {name: decision.get(name) for name in _REJECTION_NOTES}
 
 
-def export(run: Path, path: Path | None, selection: Selection, prefix: str, overwrite: bool) -> tuple[Path, str]:
+def _standing(decision: Row) -> Standing:
+    return Standing.of(Reason(decision["reason"]), decision.get("cause"))
+
+
+def export(
+    run: Path, path: Path | None, selection: Selection, prefix: str, overwrite: bool, overrides_file: Path | None = None
+) -> tuple[Path, str]:
     """Write the selected rows. Returns the file, and an account of every row of the run."""
     folder = RunFolder.find(run)
     description, ledger = folder.description(), Ledger.read(folder)
     suffix = format_of(Path(description.get("source") or ""))
     path = path or folder.path / f"{selection}{suffix if suffix in SUFFIXES else '.jsonl'}"
-    check_output(path, description.get("source"), *description.get("sources", ()), *map(folder.log, LOGS))
+    check_output(
+        path, overrides_file, description.get("source"), *description.get("sources", ()), *map(folder.log, LOGS)
+    )
     # An earlier run's export may be the very data of this one, and only that run may then replace it.
     is_from_export = any(column.endswith("_index") for row in ledger.rows.values() for column in row)
     output = Output(path, ("export", description["run"] if is_from_export else str(folder.path.resolve())), overwrite)
 
-    originals = ledger.rows
-    if selection == Selection.SOUND and "pool" in description:
+    originals, overrides = ledger.rows, Overrides.read(overrides_file)
+    if "pool" in description and (selection == Selection.SOUND or overrides.marks.keys() - originals.keys()):
         originals = _all_rows(folder, description["pool"]["digest"]) | originals
+    for index, mark in overrides.matched(originals.items()).marks.items():
+        ledger.overrule(index, mark.choice)
     rows = list(_selected(ledger, originals, selection, prefix))
     account = _account(ledger, description)
     if not rows and selection != Selection.REJECTED:
@@ -109,15 +126,16 @@ def _selected(ledger: Ledger, originals: dict[int, Row], selection: Selection, p
     for index, row in sorted(originals.items()):
         fate, is_rewritten = ledger.fate(index), index in ledger.rewrites
         if selection == Selection.REJECTED:
-            if index not in ledger.kept:
-                yield _noted(row, prefix, index=index, **ledger.rejections[index], rewritten=is_rewritten)
+            if fate != Fate.NEVER_DRAWN and not ledger.is_kept_as_given(index):
+                notes = ledger.outcomes[index] | {"rewritten": is_rewritten, "fingerprint": fingerprint(row)}
+                yield _noted(row, prefix, index=index, decision="", **notes)
         elif fate == Fate.KEPT or (selection == Selection.SOUND and fate != Fate.FAULTY):
-            origin = "rewrite" if is_rewritten else "original"
-            yield _noted(ledger.rewrites.get(index, row), prefix, index=index, origin=origin)
+            notes = {"origin": "rewrite" if is_rewritten else "original", "fingerprint": fingerprint(row)}
+            yield _noted(ledger.rewrites.get(index, row), prefix, index=index, **notes)
 
 
 def _account(ledger: Ledger, description: Row) -> str:
-    fates = Counter(map(ledger.fate, ledger.rows))
+    fates = Counter(map(ledger.fate, ledger.outcomes))
     rewritten = f" ({len(ledger.rewrites):,} as rewrites)" if ledger.rewrites else ""
     drawn = f"{fates[Fate.KEPT]:,} kept{rewritten}, {fates[Fate.OUTRANKED]:,} outranked, {fates[Fate.FAULTY]:,} faulty"
     if "pool" in description:

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,8 @@ FORMAT_VERSION = 2
 LOGS = ("decisions", "steps", "rewrites", "rows")
 _DESCRIPTION = "run.json"
 COMPARISON = "comparison.json"
+BASELINE = "baseline"  # the folder, beside ours, of the run that this one is compared with
+_ROW_START = re.compile(rb'\{"index": (\d+),')
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -152,6 +155,13 @@ class RunFolder:
         """A log's records, but for a last line that is still being written."""
         with self.log(name).open() as file:
             yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+    def rows_at(self, indices: Container[int]) -> Iterator[dict[str, Any]]:
+        """Some records of the log of rows, without the time that parsing the others would take."""
+        with self.log("rows").open("rb") as file:
+            for line in file:
+                if (start := _ROW_START.match(line)) and int(start[1]) in indices and line.endswith(b"\n"):
+                    yield json.loads(line)
 
     def _has_logs_of(self, lineage: Lineage, step: int, sizes: dict[str, int]) -> bool:
         description = self.description()

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from srt.scoring.scores import Scores
 from srt.selection.checks import Cause
 
 _MOST_POINTS = 20_000
-_MOST_GROUPS = 20
+_MOST_NAMES = 20
 
 
 class Point(NamedTuple):
@@ -24,10 +24,25 @@ class Point(NamedTuple):
     group: str | None
 
 
+class _ChartNames:
+    """Names for the charts of a user's own words, which may be many, or be a sample's text such as a system prompt."""
+
+    def __init__(self, kind: str, log_samples: bool, ours: Iterable[str] = ()) -> None:
+        self.kind, self.log_samples = kind, log_samples
+        self.given = {word: word for word in ours}
+        self._most = len(self.given) + _MOST_NAMES
+
+    def name(self, word: str) -> str | None:
+        if word not in self.given and len(self.given) < self._most:
+            is_label = self.log_samples or (len(word) <= 40 and len(word.split()) <= 3)
+            name = "".join(letter if letter.isalnum() else "_" for letter in word[:40])
+            self.given[word] = name if is_label else f"{self.kind}_{len(self.given)}"
+        return self.given.get(word)
+
+
 class Interval:
     def __init__(self, log_samples: bool) -> None:
-        self.log_samples = log_samples
-        self._groups: dict[str, str] = {}
+        self._groups, self._causes = _ChartNames("group", log_samples), _ChartNames("rule", log_samples, Cause)
         self.reset()
 
     def reset(self) -> None:
@@ -46,11 +61,15 @@ class Interval:
         for each in record.decisions:
             self.counts.update({"drawn": 1, "kept": int(each.is_kept), each.reason: 1})
             self.counts["tokens_trained" if each.is_kept else "tokens_skipped"] += len(each.sample.ids)
-            if each.reason == Reason.MISALIGNED:
-                self.counts[f"causes/{each.cause}"] += 1
+            if each.reason in (Reason.MISALIGNED, Reason.VETOED):
+                self.counts[f"causes/{self._causes.name(str(each.cause))}"] += 1
             self.counts["repeats"] += each.duplicate_of is not None
             if each.candidate.scores.ifd is not None:
                 self.points.append(Point(each.candidate.scores, each.is_kept, each.weight, each.group))
+
+    @property
+    def keep_rate(self) -> float:
+        return self.counts["kept"] / max(1, self.counts["drawn"])
 
     def populations(self) -> dict[str, Sequence[Scores]]:
         kept = [point.scores for point in self.points if point.is_kept]
@@ -67,10 +86,10 @@ class Interval:
         if self.last is None:
             return {}
         drawn = max(1, self.counts["drawn"])
-        values: dict[str, float | None] = {"curation/keep_rate": self.counts["kept"] / drawn}
+        values: dict[str, float | None] = {"curation/keep_rate": self.keep_rate}
         values |= {f"curation/{reason}": self.counts[reason] / drawn for reason in REJECTIONS}
         values["curation/repeats"] = self.counts["repeats"] / drawn
-        values |= {f"causes/{cause}": self.counts[f"causes/{cause}"] / drawn for cause in Cause}
+        values |= {f"causes/{cause}": self.counts[f"causes/{cause}"] / drawn for cause in self._causes.given.values()}
         values |= {f"scores/{name}": value for name, value in self.last.estimates.items()}
         values |= {f"gate/{name}": value for name, value in self.last.gate.items()}
         values |= {f"teacher/{name}": value for name, value in self.last.teacher.items()}
@@ -104,10 +123,6 @@ class Interval:
     def _group_scalars(self) -> dict[str, float | None]:
         kept: dict[str, list[bool]] = {}
         for point in self.points:
-            if point.group is not None and (point.group in self._groups or len(self._groups) < _MOST_GROUPS):
-                name = "".join(letter if letter.isalnum() else "_" for letter in point.group[:40])
-                # A short value is a label. A longer one could be a sample's text, such as a system prompt.
-                is_label = self.log_samples or (len(point.group) <= 40 and len(point.group.split()) <= 3)
-                name = self._groups.setdefault(point.group, name if is_label else f"group_{len(self._groups)}")
+            if point.group is not None and (name := self._groups.name(point.group)) is not None:
                 kept.setdefault(name, []).append(point.is_kept)
         return {f"groups/keep_rate_{name}": sum(flags) / len(flags) for name, flags in kept.items()}

@@ -11,7 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from srt.options import REJECTIONS
 from srt.reporting.display import SCORE_BINS, WEIGHT_BINS, histogram
+from srt.reporting.evaluation import Curves
 
 _LABELS = {"ifd": "IFD", "rifd": "r-IFD"}
 _COLOURS = {
@@ -44,7 +46,9 @@ class Plot(NamedTuple):
     png: str  # in base64
 
 
-def of_run(decisions: pd.DataFrame, steps: list[dict[str, Any]]) -> list[Plot]:
+def of_run(
+    decisions: pd.DataFrame, steps: list[dict[str, Any]], teacher: dict[str, float], losses: Curves
+) -> list[Plot]:
     width = -(-steps[-1]["step"] // _TIME_POINTS)
     decoys = pd.DataFrame(
         [(step["step"], *pair) for step in steps for pair in step["decoys"]], columns=["step", *_LABELS]
@@ -54,25 +58,39 @@ def of_run(decisions: pd.DataFrame, steps: list[dict[str, Any]]) -> list[Plot]:
         each.assign(step=(each["step"] - 1) // width * width + 1) for each in (decisions, decoys, gate)
     )
     scored = decisions.dropna(subset="ifd")
-    groups = {name: scored[scored["decision"] == name] for name in ("kept", "rejected")} | {"decoys": decoys}
-    groups = {name: rows for name, rows in groups.items() if len(rows)}
+    groups = _by_decision(scored) | ({"decoys": decoys} if len(decoys) else {})
 
-    plots = [_plot("What happened to the candidates", _reasons, decisions), *_score_plots(groups)]
+    plots = [_plot("Evaluation loss", _losses, losses)] if losses else []
+    plots += [
+        _plot("What happened to the candidates", _reasons, decisions),
+        *_score_plots(groups),
+    ]
     if scored.empty:  # curation was off
         return plots
     plots += [_plot(f"{label} over time", _over_time, groups, name) for name, label in _LABELS.items()]
     plots.append(_plot("Bits per byte of the answers", _over_time, {"rows": scored}, "bits_per_byte"))
     if "power" in gate and gate["power"].notna().any():
-        plots.append(_plot("The gate", _gate, gate))
+        plots.append(_plot("How well the student tells junk", _gate, gate))
     if "kept" in groups and groups["kept"]["weight"].nunique() > 1:
         plots.append(_plot("Weights", _histograms, {"kept": groups["kept"]}, "weight", WEIGHT_BINS))
-    if steps[-1]["teacher"]:
-        plots.append(_plot("The teacher's funnel", _funnel, steps[-1]["teacher"]))
+    if teacher:
+        plots.append(_plot("The teacher's funnel", _funnel, teacher))
     return plots
 
 
 def of_scores(scores: pd.DataFrame) -> list[Plot]:
-    return _score_plots({"rows": scores})
+    return _score_plots({"rows": scores.dropna(subset="ifd")})
+
+
+def of_verdicts(verdicts: pd.DataFrame) -> list[Plot]:
+    return _score_plots(_by_decision(verdicts.dropna(subset="ifd")))
+
+
+def _by_decision(scored: pd.DataFrame) -> Groups:
+    is_rejected = scored["reason"].isin(REJECTIONS)
+    return {
+        name: rows for name, rows in (("kept", scored[~is_rejected]), ("rejected", scored[is_rejected])) if len(rows)
+    }
 
 
 def _score_plots(groups: Groups) -> list[Plot]:
@@ -140,10 +158,14 @@ def _gate(axes: Axes, gate: pd.DataFrame) -> None:
     right.spines["top"].set_visible(False)
 
 
+def _losses(axes: Axes, curves: Curves) -> None:
+    for name, losses in curves.items():
+        colour = {"this run": _COLOURS["kept"], "baseline": _COLOURS["decoys"]}.get(name)
+        axes.plot(list(losses), list(losses.values()), marker=".", color=colour, label=name.replace("$", r"\$"))
+    axes.set(xlabel="step", ylabel="nats per token")
+
+
 def _funnel(axes: Axes, teacher: dict[str, float]) -> None:
-    stages = ("asked", "answered", "accepted", "trained_on")
-    axes.bar_label(
-        axes.bar(
-            [name.replace("_", " ") for name in stages], [teacher[name] for name in stages], color=_COLOURS["kept"]
-        )
-    )
+    stages = {name.replace("_", " "): teacher[name] for name in ("asked", "answered", "accepted", "trained_on")}
+    axes.bar_label(axes.bar(list(stages), list(stages.values()), color=_COLOURS["kept"]), fmt="{:,.0f}")
+    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))

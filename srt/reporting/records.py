@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from srt.data.encoding import Encoder
 from srt.data.sample import Sample
 from srt.reporting.display import shortened
 from srt.reporting.folder import RunFolder
+from srt.reporting.grounds import grounds_of
 from srt.scoring.scores import Scores
 from srt.selection.decision import Decision
 
@@ -27,14 +29,18 @@ class StepRecord:
     rewrites: Sequence[dict[str, Any]] = ()
     alerts: Sequence[tuple[str, str]] = ()
 
-    def write_to(self, folder: RunFolder, first_seen: Sequence[Sample]) -> None:
+    def lines(self, encoder: Encoder) -> list[dict[str, Any]]:
+        """The decisions as they are logged. They hold no sample text."""
+        return [self._line(each) | grounds_of(each, encoder) for each in self.decisions]
+
+    def write_to(self, folder: RunFolder, lines: Sequence[dict[str, Any]], first_seen: Sequence[Sample]) -> None:
         rows = (
             {"index": sample.index, "row": sample.row, "preview": shortened(sample.instruction, sample.response)}
             for sample in first_seen
         )
         folder.append("rows", rows, strict=False)  # so the report and the export need no other copy of the data
         folder.append("rewrites", self.rewrites, strict=False)
-        folder.append("decisions", map(self._line, self.decisions))
+        folder.append("decisions", lines)
         folder.append("steps", [self._summary()])
 
     def _line(self, decision: Decision) -> dict[str, Any]:

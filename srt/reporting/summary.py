@@ -1,31 +1,28 @@
-"""A run's result in sentences, for the console and the report alike."""
+"""A run's result in sentences, for the console, the report and the model card alike."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from srt.options import REJECTIONS, Mode, Reason
+from srt.reporting.census import Counts, Outcome
+from srt.selection.overrides import OVERRIDE
 from srt.selection.repeats import StockText
 
 _LITTLE = 0.03  # about what the checks reject of a clean pool
 
 
-def summary(mode: Mode, totals: Counter[str], teacher: Mapping[str, float]) -> Iterator[str]:
-    """`totals` counts decisions by reason and by `cause/NAME`, and `drawn`, `kept`, distinct `rows` and `repeats`."""
-    verb = "Would have kept" if mode == Mode.OBSERVE else "Kept"
-    rejected = ", ".join(f"{totals[reason]:,} {reason}" for reason in REJECTIONS if totals[reason])
-    rate = totals["kept"] / max(1, totals["drawn"])
-    yield (
-        f"{verb} {totals['kept']:,} of {totals['drawn']:,} candidates ({rate:.0%}), "
-        f"from {totals['rows']:,} distinct rows. Rejected: {rejected or 'none'}."
-    )
-    causes = [f"{count:,} {name.removeprefix('cause/')}" for name, count in totals.most_common() if "cause/" in name]
-    if causes:
-        yield f"Faults that the checks found: {', '.join(causes)}."
-    if totals["repeats"]:
-        remedy = "" if totals[Reason.DUPLICATE] else " `drop_duplicates` would leave them out."
-        yield f"{totals['repeats']:,} rows repeat an earlier one, exactly or nearly.{remedy}"
-    faults = sum(totals[reason] for reason in REJECTIONS if reason.is_fault)
-    if mode != Mode.OFF and not teacher and faults <= _LITTLE * totals["drawn"]:
+def summary(mode: Mode, counts: Counts, teacher: Mapping[str, float]) -> Iterator[str]:
+    kept_verb = "would have kept" if mode == Mode.OBSERVE else "kept"
+    yield from findings(counts, kept_verb)
+    rows = counts.outcomes.total()
+    if counts.rewritten:
+        yield f"{counts.rewritten:,} rows were trained on as the teacher rewrote them."
+    if counts.candidates > rows:
+        yield (
+            f"Counting a row again for each epoch and rewrite, the run {kept_verb} {counts.candidates_kept:,} of "
+            f"{counts.candidates:,} candidates."
+        )
+    faulty = counts.rows(*(reason for reason in Reason if reason.is_fault))
+    if mode != Mode.OFF and not teacher and faulty <= _LITTLE * rows:
         yield "There was little to find in this data, so expect about the same model with curation_mode='off'."
     if teacher:
         yield (
@@ -34,6 +31,25 @@ def summary(mode: Mode, totals: Counter[str], teacher: Mapping[str, float]) -> I
         )
     if teacher.get("unanswered"):
         yield f"{teacher['unanswered']:,} requests were still queued or in flight when training ended."
+
+
+def findings(counts: Counts, kept_verb: str) -> Iterator[str]:
+    rows = counts.outcomes.total()
+    kept = rows - counts.rows(*REJECTIONS)
+    rejected = ", ".join(f"{counts.rows(reason):,} {reason}" for reason in REJECTIONS if counts.rows(reason))
+    yield (
+        f"{kept_verb.capitalize()} {kept:,} of {rows:,} distinct rows ({kept / max(1, rows):.0%}). "
+        f"Rejected: {rejected or 'none'}."
+    )
+    faults = [(each, count) for each, count in (+counts.outcomes).most_common() if each.reason == Reason.MISALIGNED]
+    if causes := [f"{count:,} {each.cause}" for each, count in faults if each.cause]:
+        yield f"Faults that the checks found: {', '.join(causes)}."
+    marked = [counts.outcomes[Outcome(reason, OVERRIDE)] for reason in (Reason.PROTECTED, Reason.VETOED)]
+    if any(marked):
+        yield "The marks in `overrides_file` kept {:,} of these rows and dropped {:,}.".format(*marked)
+    if counts.repeats:
+        remedy = "" if counts.rows(Reason.DUPLICATE) else " `drop_duplicates` would leave them out."
+        yield f"{counts.repeats:,} rows repeat an earlier one, exactly or nearly.{remedy}"
 
 
 def describe_stock_text(stock: StockText) -> str:

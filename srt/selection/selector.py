@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from srt.data.forms import as_text
-from srt.data.sample import OK, Sample
+from srt.data.sample import OK, Sample, Status
 from srt.options import CurationOptions, Mode, Reason, SelectionPolicy
 from srt.reflection.protocol import Verdict
 from srt.selection.decision import Candidate, Decision, Policy, Rule
+from srt.selection.overrides import OVERRIDE, Choice, Overrides
 from srt.selection.ranking import calibrated_priorities, weights
 from srt.selection.repeats import Repeat, Repeats
 from srt.selection.tally import Tally
@@ -31,9 +32,11 @@ class Selector:
         rules: Sequence[Rule],
         repeats: Repeats | None,
         packs: bool,
+        overrides: Overrides | None = None,
     ) -> None:
         is_off = options.curation_mode == Mode.OFF
         self.options, self.repeats, self.packs = options, repeats, packs
+        self.overrides = overrides or Overrides()
         self.policy, self.rules = (None, ()) if is_off else (policy, rules)
         self.selection = SelectionPolicy.RANDOM if is_off else SelectionPolicy(options.selection_policy)
         self.times_trained, self.compared = Tally(), Tally()  # `compared` marks the rows in `repeats`
@@ -125,6 +128,8 @@ class Selector:
         group = as_text(sample.row.get(options.select_within)) if options.select_within else None
         candidate = replace(candidate, times_trained=self.times_trained[sample.index])
         decision = Decision(candidate, Reason.SELECTED, weight=1.0, group=group)
+        if marked := self._as_marked(decision):
+            return marked
         if as_text(sample.row.get(options.protect_column or "")).strip().casefold() in _TRUE and sample.is_trainable:
             return replace(decision, reason=Reason.PROTECTED, has_place=True)
         if candidate.scores.status != OK:
@@ -145,6 +150,16 @@ class Selector:
         return (
             decision.rejected(Reason.DUPLICATE, "duplicate", repeat.similarity) if options.drop_duplicates else decision
         )
+
+    def _as_marked(self, decision: Decision) -> Decision | None:
+        """A mark is on the row as it was given, so it leaves no room for a rewrite."""
+        sample = decision.sample
+        choice = self.overrides.choice(sample.index)
+        if choice == Choice.DROP or (choice and sample.is_rewrite):
+            return decision.rejected(Reason.VETOED, OVERRIDE)
+        if choice == Choice.KEEP and sample.is_trainable and sample.status != Status.RESPONSE_TRUNCATED:
+            return replace(decision, reason=Reason.PROTECTED, cause=OVERRIDE, has_place=True)
+        return None
 
     def _broken_rule(self, sample: Sample) -> str | None:
         for rule in self.rules:

@@ -1,7 +1,6 @@
 """What a run says when it starts and when it ends."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from trl import SFTConfig
 
 from srt.console import say
 from srt.options import CurationOptions, Mode
+from srt.reporting.census import Counts
 from srt.reporting.summary import describe_stock_text, summary
 from srt.selection.repeats import StockText
 from srt.training.windows import Windows
@@ -43,7 +43,7 @@ def announce_stock_texts(texts: Sequence[StockText]) -> None:
         say(describe_stock_text(each))
 
 
-def announce_result(options: CurationOptions, totals: Counter[str], teacher: dict[str, float], folder: Path) -> None:
-    for sentence in summary(Mode(options.curation_mode), totals, teacher):
+def announce_result(options: CurationOptions, counts: Counts, teacher: dict[str, float], folder: Path) -> None:
+    for sentence in summary(Mode(options.curation_mode), counts, teacher):
         say(sentence)
     say(f"Every decision is in {folder / 'decisions.jsonl'}. To read them: srt report {folder.parent}")

@@ -1,5 +1,6 @@
 """What a run keeps count of, writes down and reports. Only the main rank's is used."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,10 @@ from srt.console import warn
 from srt.curation.health import Health, NothingToLearnError, explain
 from srt.curation.queue import RewriteQueue
 from srt.options import CurationOptions, Mode, Reason
+from srt.reporting.census import Census
 from srt.reporting.folder import Lineage, RunFolder
 from srt.reporting.records import StepRecord
 from srt.selection.selector import Selector
-from srt.selection.tally import Tally
 from srt.training import checkpoints
 from srt.training.announce import announce_result
 from srt.training.monitor import Monitor
@@ -21,21 +22,21 @@ from srt.upstream import BuiltTrainer
 
 
 class Journal:
-    def __init__(self, trainer: BuiltTrainer, options: CurationOptions, selector: Selector) -> None:
-        self.options, self.selector = options, selector
+    def __init__(self, trainer: BuiltTrainer, options: CurationOptions, selector: Selector, pool: Pool) -> None:
+        self.trainer, self.options, self.selector, self.pool = trainer, options, selector, pool
         self.folder = RunFolder.of(str(trainer.args.output_dir))
         self.monitor, self.health = Monitor(trainer, options), Health(options)
         self.queue: RewriteQueue | None = None
-        self.totals: Counter[str] = Counter()
-        self.times_drawn = Tally()
+        self.census = Census()
+        self.totals: Counter[str] = Counter()  # of decisions, by reason. They outlive the logs
 
     def open(
-        self, description: dict[str, Any], pool: Pool, checkpoint: Path | None, saved: dict[str, Any], is_restart: bool
+        self, description: dict[str, Any], checkpoint: Path | None, saved: dict[str, Any], is_restart: bool
     ) -> None:
         """Take over the run's folder, with the logs as they were at the checkpoint."""
         earlier = self.folder.description()
         if checkpoint:
-            self.totals, self.times_drawn = Counter(saved["totals"]), Tally(saved["times_drawn"])
+            self.totals = Counter(saved["totals"])
             self.health.load_state_dict(saved["health"])
             self.monitor.wandb_id = saved["wandb_id"]
             self._rewind(checkpoint, saved)
@@ -46,35 +47,42 @@ class Journal:
             self.lineage = Lineage.of(earlier).resumed(0) if is_same_run else Lineage.new()
         description |= self.lineage.entries()
         self.folder.describe(description)  # at once, so that a kill from here on leaves no doubt whose folder it is
-        self.folder.describe(description | pool.record(self.folder.path))
+        self.folder.describe(description | self.pool.record(self.folder.path))
+        for decision in self.folder.read("decisions"):
+            self.census.add(decision)
 
     def add(self, record: StepRecord) -> None:
-        first_seen = []
-        for decision in record.decisions:
-            sample = decision.sample
-            if not (sample.is_rewrite or self.times_drawn[sample.index]):
-                first_seen.append(sample)
-                self.totals.update(rows=1, repeats=decision.duplicate_of is not None)
-                self.times_drawn.add(sample.index)
-            self.totals.update([decision.reason, "drawn"])
-            self.totals.update(kept=decision.is_kept, rewrites_trained=decision.is_kept and sample.is_rewrite)
-            if decision.reason == Reason.MISALIGNED:
-                self.totals[f"cause/{decision.cause}"] += 1
+        lines, first_seen = record.lines(self.pool.encoder), []
+        for decision, line in zip(record.decisions, lines, strict=True):
+            if not (decision.sample.is_rewrite or decision.sample.index in self.census):
+                first_seen.append(decision.sample)
+            self.census.add(line)
+            self.totals.update({decision.reason: 1, "drawn": 1, "kept": int(decision.is_kept)})
         if self.queue:
-            record = replace(record, teacher=self._teacher_reading(), rewrites=self.queue.take_outcomes())
+            record = replace(record, teacher=self.teacher_reading(), rewrites=self.queue.take_outcomes())
         filled = self.selector.cost(each for each in record.decisions if each.is_kept or each.reason == Reason.SUSPECT)
         record = replace(record, alerts=self.health.check(record, filled))
         for _, text in record.alerts:
             warn(text)
-        record.write_to(self.folder, first_seen)
+        record.write_to(self.folder, lines, first_seen)
         self.monitor.add(record)
         self.health.stop_if_starved()
+
+    def note_evaluations(self) -> None:
+        """The trainer's own history goes back with each resume, so it is copied whole."""
+        losses = [
+            [entry["step"], name, value]
+            for entry in self.trainer.state.log_history
+            for name, value in entry.items()
+            if name.startswith("eval_") and name.endswith("_loss") and math.isfinite(value)
+        ]
+        if losses:
+            self.folder.describe(self.folder.description() | {"evaluations": losses})
 
     def state_dict(self) -> dict[str, Any]:
         return self.lineage.entries() | {
             "wandb_id": self.monitor.wandb_id,
             "totals": dict(self.totals),
-            "times_drawn": self.times_drawn.saved(),
             "health": self.health.state_dict(),
             "log_sizes": self.folder.sync(),
         }
@@ -83,25 +91,24 @@ class Journal:
         if self.queue:
             self.queue.close(wait)
             self.folder.append("rewrites", self.queue.take_outcomes(), strict=False)
-            self.folder.describe(self.folder.description() | {"teacher": self._teacher_reading()})
+            self.folder.describe(self.folder.description() | {"teacher": self.teacher_reading()})
 
     def conclude(self) -> None:
-        announce_result(self.options, self.totals, self._teacher_reading(), self.folder.path)
+        self.note_evaluations()
+        announce_result(self.options, self.census.counts, self.teacher_reading(), self.folder.path)
         if self.totals["drawn"] and not self.totals["kept"] and self.options.curation_mode != Mode.OBSERVE:
             raise NothingToLearnError(
                 f"Every row was rejected, so the model has learned nothing. {explain(self.totals)}"
             )
 
-    def _teacher_reading(self) -> dict[str, float]:
-        return self.queue.reading() | {"trained_on": self.totals["rewrites_trained"]} if self.queue else {}
+    def teacher_reading(self) -> dict[str, float]:
+        return self.queue.reading() | {"trained_on": self.census.counts.rewritten} if self.queue else {}
 
     def _rewind(self, checkpoint: Path, saved: dict[str, Any]) -> None:
         step, home = saved["step"], RunFolder.of(checkpoint.parent)
         latest = checkpoints.latest_of_run(self.folder.path.parent)
         abandons_steps = latest is not None and checkpoints.step_of(latest) > step
         if not self.folder.rewind(Lineage.of(saved), step, saved["log_sizes"], home, keep_copy=abandons_steps):
-            self.times_drawn = Tally()  # so that each row's text is logged again
-            self.totals["rows"] = self.totals["repeats"] = 0
             warn(
                 f"The logs of steps 1 to {step} aren't in {home.path}, so the report will lack them, `srt export` will "
                 "refuse, and any teacher's replies are bought again. To keep them, stop now, copy the run's "

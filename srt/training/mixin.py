@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import TrainOutput
 
 from srt.models import has_unused_parameters, keep_4bit_trainable, save_stop_tokens
+from srt.training.card import add_to_card
 from srt.training.hub import keeping_samples_private
 from srt.training.refusals import check_rows, check_trainer
 from srt.training.run import TrainingRun
@@ -21,6 +22,7 @@ class CurationMixin(TrainerHooks):
     """Outside a curated run, each override does what the trainer would have done."""
 
     curation_run: TrainingRun | None = None
+    _last_curation: str | None = None  # what the model card says of the last run
 
     def curation_setup(self) -> Setup | None:
         """What the next `train()` is to do, or None to train without curation."""
@@ -37,6 +39,7 @@ class CurationMixin(TrainerHooks):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         setup = self.curation_setup()
+        self._last_curation = None
         if setup is None:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         check_trainer(self)
@@ -46,7 +49,7 @@ class CurationMixin(TrainerHooks):
             with self.curation_run.running(resume_from_checkpoint) as checkpoint:
                 return super().train(checkpoint, *args, **kwargs)
         finally:
-            self.curation_run = None
+            self._last_curation, self.curation_run = self.curation_run.model_card(), None
 
     def get_train_dataloader(self) -> DataLoader:
         run = self.curation_run
@@ -82,9 +85,12 @@ class CurationMixin(TrainerHooks):
         return bool(run and not run.observes and run.training_pass.is_empty)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        monitor = self.curation_run and self.curation_run.journal.monitor
+        if monitor and "loss" in logs:
+            logs.update(monitor.headline())
         super().log(logs, start_time)
-        if self.curation_run and ("loss" in logs or "train_runtime" in logs):
-            self.curation_run.journal.monitor.log(is_last="train_runtime" in logs)
+        if monitor and ("loss" in logs or "train_runtime" in logs):
+            monitor.log(is_last="train_runtime" in logs)
 
     def saving_checkpoint(self, folder: Path) -> AbstractContextManager[object]:
         return self.curation_run.saving(folder) if self.curation_run else nullcontext()
@@ -98,7 +104,12 @@ class CurationMixin(TrainerHooks):
             folder = Path(output_dir or str(self.args.output_dir))
             folder.mkdir(parents=True, exist_ok=True)
             save_stop_tokens(self.model, formatting_of(self).tokenizer, folder)
+            self._add_to_card(folder)
         super().save_model(output_dir, *args, **kwargs)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        self._add_to_card(Path(str(self.args.output_dir)))
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         with self.uploading():
@@ -106,3 +117,7 @@ class CurationMixin(TrainerHooks):
 
     def uploading(self) -> AbstractContextManager[object]:
         return keeping_samples_private()
+
+    def _add_to_card(self, folder: Path) -> None:
+        if section := self.curation_run.model_card() if self.curation_run else self._last_curation:
+            add_to_card(folder, section)

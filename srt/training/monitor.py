@@ -1,9 +1,11 @@
 """Curation's numbers, sent wherever the trainer sends its own."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from accelerate.utils import patch_environment
@@ -20,6 +22,8 @@ from srt.upstream import BuiltTrainer
 if TYPE_CHECKING:
     from srt.reporting.wandb_run import WandbReporter
 
+_RECENT_ROWS = 256  # that the progress bar's keep rate covers
+
 
 class Monitor:
     """Only the main rank's is given records."""
@@ -31,6 +35,7 @@ class Monitor:
         self._trackers = [each for each in trainer.callback_handler.callbacks if isinstance(each, WandbCallback)]
         self._wandb: WandbReporter | None = None
         self._has_failed = False
+        self._recent: deque[bool] = deque(maxlen=_RECENT_ROWS)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -48,6 +53,14 @@ class Monitor:
         self.interval.add(record)
         if self._trackers:
             self._guarded(self._send, record)
+        self._recent += (each.is_kept for each in record.decisions)
+        for callback in self.trainer.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None and self._recent:
+                callback.training_bar.set_postfix_str(f"keep rate {fmean(self._recent):.0%}", refresh=False)
+
+    def headline(self) -> dict[str, float]:
+        """What joins the loss in the trainer's own log line."""
+        return {"kept": self.interval.keep_rate} if self.interval.last else {}
 
     def log(self, is_last: bool) -> None:
         trainer, scalars = self.trainer, self.interval.scalars()

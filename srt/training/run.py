@@ -14,6 +14,7 @@ from srt.curation.examiner import Depth, Examiner
 from srt.curation.queue import RewriteQueue
 from srt.curation.rewriting import Rewriting
 from srt.curation.schedule import Schedule
+from srt.data.tables import numbered_rows
 from srt.distributed import Ranks
 from srt.models import context_length
 from srt.options import Mode, Reason, SelectionPolicy
@@ -26,6 +27,7 @@ from srt.selection.repeats import Repeats, stock_texts
 from srt.selection.selector import Selector
 from srt.training import checkpoints
 from srt.training.announce import announce_plan, announce_stock_texts
+from srt.training.card import curation_section
 from srt.training.journal import Journal
 from srt.training.passes import Leeway, TrainingPass
 from srt.training.refusals import is_stock, with_actual_columns
@@ -47,8 +49,9 @@ class TrainingRun(TrainerCallback):
         self.windows = Windows(trainer, self.pool, self.options)
         self.reference = None if self.options.curation_mode == Mode.OFF else self._reference()
         repeats = Repeats(self.reference.samples) if self.reference and self.ranks.is_main else None
-        self.selector = Selector(self.options, setup.policy, setup.rules, repeats, args.packing)
-        self.journal = Journal(trainer, self.options, self.selector)
+        self.overrides = setup.overrides.matched(numbered_rows(self.pool.source, setup.overrides.marks))
+        self.selector = Selector(self.options, setup.policy, setup.rules, repeats, args.packing, self.overrides)
+        self.journal = Journal(trainer, self.options, self.selector, self.pool)
         self._this_step = ExitStack()
         self._last_loss = torch.zeros((), device=args.device)
         self._is_in_step = False
@@ -123,6 +126,17 @@ class TrainingRun(TrainerCallback):
         assert isinstance(record, StepRecord)
         self.ranks.from_main(lambda: self.journal.add(record))
 
+    def on_evaluate(self, *_: object, **__: object) -> None:
+        if self.ranks.is_main:
+            self.journal.note_evaluations()
+
+    def model_card(self) -> str | None:
+        """What the model card says of the run so far. Only the main rank knows."""
+        journal = self.journal
+        if not journal.census.counts.candidates:
+            return None
+        return curation_section(self.options, self.setup.teacher, journal.census.counts, journal.teacher_reading())
+
     @contextmanager
     def saving(self, folder: Path) -> Iterator[None]:
         def begin() -> None:
@@ -175,12 +189,14 @@ class TrainingRun(TrainerCallback):
         shared = stock_texts(self.reference) if self.reference else []
         announce_stock_texts(shared)
         description = {"identity": self._identity, "options": vars(self.options), "stock_texts": shared}
-        journal.open(description, self.pool, checkpoint, saved, is_restart=bool(resume_from))
+        description["marks"] = [[index, *mark] for index, mark in self.overrides.marks.items()]
+        journal.open(description, checkpoint, saved, is_restart=bool(resume_from))
         if self.setup.calls_teacher:
             journal.queue = RewriteQueue(
                 self.setup.teacher, self.pool.encoder, journal.folder.teacher_cache, journal.lineage.run
             )
             journal.queue.resume(saved.get("step", 0))
+            journal.queue.leave_alone(self.overrides.marks)
         elif self.setup.teacher.has_teacher:
             say(f"`{self.options.curation_mode}` trains on the rows as they are, so the teacher isn't called.")
         return checkpoint, saved

@@ -3,13 +3,16 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from trl import SFTConfig, SFTTrainer
 
 from srt import upstream
+from srt.console import say
 from srt.options import CurationOptions, Mode, Reason
 from srt.reflection.teacher import Teacher
 from srt.selection.decision import Policy, Rule
+from srt.selection.overrides import Overrides
 from srt.training.data import Formatting, TrainingData
 from srt.training.refusals import check_arguments, with_actual_columns
 from srt.upstream import BuiltTrainer
@@ -34,6 +37,12 @@ class Setup:
             raise ValueError("`rewrite_share` and reflect_on='suspect' need a `teacher` or a `teacher_model`.")
         if self.data.raw is not None:
             with_actual_columns(options, self.data.raw)
+        if options.overrides_file:
+            say(self.overrides.describe())
+
+    @cached_property
+    def overrides(self) -> Overrides:
+        return Overrides.read(self.options.overrides_file)
 
     @property
     def calls_teacher(self) -> bool:
