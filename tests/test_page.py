@@ -147,6 +147,6 @@ def test_a_log_of_version_1_is_still_reported(first, tmp_path):
 
 def test_a_long_text_keeps_its_ends_and_its_highlights():
     text = "a" * 1000 + "odd" + "b" * 1000
-    whole, cut = (excerpt(text, [(1000, 1003)], room) for room in (3000, 500))
+    whole, cut = (excerpt([text], [(1000, 1003)], room) for room in (3000, 500))
     assert "".join(piece.text for piece in whole) == text and sum(len(piece.text) for piece in cut) < 400
     assert [piece.text for piece in cut if piece.look == Look.HIGHLIGHTED] == ["odd"]

@@ -1,9 +1,10 @@
 """What a reviewer needs beside a decision: why a kept row is in doubt, and which text surprised the student."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from srt.data.encoding import Encoder
 from srt.data.sample import Span
@@ -11,6 +12,8 @@ from srt.options import Reason
 from srt.scoring.turns import Turn
 from srt.selection.checks import Cause
 from srt.selection.decision import Candidate, Decision
+
+Numbers: TypeAlias = float | pd.Series
 
 SURPRISING = "surprising"  # what a row is doubted for when no check has anything against it
 
@@ -21,9 +24,12 @@ _MOST_TOKENS = 8
 _FOUND_BY_COMPARING_TEXT = (Cause.ECHO, Cause.LOOP)
 
 
-def is_doubtful(junk_probability: Any, doubt: Any) -> Any:
-    """Of two numbers, or of two columns."""
-    return (junk_probability >= _LEAST_PROBABILITY) | (doubt >= _LEAST_DOUBT)
+def is_suspected(junk_probability: Numbers) -> bool | pd.Series:
+    return junk_probability >= _LEAST_PROBABILITY
+
+
+def is_doubtful(junk_probability: Numbers, doubt: Numbers) -> bool | pd.Series:
+    return is_suspected(junk_probability) | (doubt >= _LEAST_DOUBT)
 
 
 def grounds_of(decision: Decision, encoder: Encoder) -> dict[str, Any]:
@@ -45,7 +51,7 @@ def grounds_of(decision: Decision, encoder: Encoder) -> dict[str, Any]:
 
 def _suspicion(candidate: Candidate) -> str:
     worst = max((finding for _, finding in candidate.inspection.observations), key=lambda each: each.probability)
-    return worst.cause if worst.probability >= _LEAST_PROBABILITY else SURPRISING
+    return worst.cause if is_suspected(worst.probability) else SURPRISING
 
 
 def _surprising_text(candidate: Candidate, cause: str, encoder: Encoder) -> Iterator[Span]:

@@ -21,6 +21,7 @@ from srt.reporting.census import Counts
 from srt.reporting.decisions import Decisions, read_decisions
 from srt.reporting.display import shortened
 from srt.reporting.evaluation import Compared, Table, compared, loss_curves
+from srt.reporting.excerpts import joined
 from srt.reporting.folder import RunFolder
 from srt.reporting.review import Group, Review, Shown, review_scores, review_verdicts, texts_of
 from srt.reporting.summary import describe_stock_text, findings, summary
@@ -119,7 +120,7 @@ def _figures(counts: Counts, review: Review, are_final: bool) -> list[Figure]:
         Figure(rows - rejected, f"{were}kept"),
         Figure(faulty, f"{were}rejected as faulty"),
         *([Figure(rejected - faulty, "sound, but passed over")] if rejected > faulty else []),
-        Figure(review.totals[Group.DOUBTFUL], f"{were}kept, but doubtful"),
+        Figure(review.totals[Group.DOUBTFUL], "of the kept are worth a look"),
         *([Figure(counts.rewritten, "rewritten")] if counts.rewritten else []),
     ]
 
@@ -174,10 +175,12 @@ def _logged_texts(folder: RunFolder, indices: list[int]) -> dict[int, Shown]:
     """The whole texts, if the columns alone give what the run read. With a `formatting_func`, they may not."""
     logged = list(folder.rows_at(set(indices)))
     columns = ColumnOptions.read_from(SimpleNamespace(**folder.description()["options"]))
-    return {
-        each["index"]: shown if shortened(*shown[1:]) == each["preview"] else Shown(each["row"], *each["preview"])
-        for each, shown in zip(logged, texts_of([each["row"] for each in logged], columns), strict=True)
-    }
+    texts = {}
+    for each, shown in zip(logged, texts_of([each["row"] for each in logged], columns), strict=True):
+        instruction, answer = each["preview"]
+        is_as_read = shortened(joined(shown.instructions), joined(shown.answers)) == [instruction, answer]
+        texts[each["index"]] = shown if is_as_read else Shown(each["row"], [instruction], [answer])
+    return texts
 
 
 def _scored_texts(data: Dataset, index: pd.Series, wanted: list[int]) -> dict[int, Shown]:

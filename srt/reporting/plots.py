@@ -35,7 +35,8 @@ _COLOURS = {
     "corrected": "#661100",
     "unscorable": "#000000",
 }
-_TIME_POINTS = 40
+_TIME_POINTS = (8, 40)  # the fewest and the most
+_ROWS_PER_POINT = 32
 _SCATTER_POINTS = 1500
 
 Groups = dict[str, pd.DataFrame]
@@ -49,7 +50,8 @@ class Plot(NamedTuple):
 def of_run(
     decisions: pd.DataFrame, steps: list[dict[str, Any]], teacher: dict[str, float], losses: Curves
 ) -> list[Plot]:
-    width = -(-steps[-1]["step"] // _TIME_POINTS)
+    points = np.clip(len(decisions) // _ROWS_PER_POINT, *_TIME_POINTS)
+    width = -(-steps[-1]["step"] // points)
     decoys = pd.DataFrame(
         [(step["step"], *pair) for step in steps for pair in step["decoys"]], columns=["step", *_LABELS]
     )
@@ -117,7 +119,7 @@ def _reasons(axes: Axes, decisions: pd.DataFrame) -> None:
     shares = counts.div(counts.sum(axis=1), axis=0)
     width, bottom = np.diff(shares.index).min() if len(shares) > 1 else 1, np.zeros(len(shares))
     for reason in (name for name in _COLOURS if name in shares):
-        axes.bar(shares.index, shares[reason], width, bottom, color=_COLOURS[reason], label=reason)
+        axes.bar(shares.index, shares[reason], width, bottom, align="edge", color=_COLOURS[reason], label=reason)
         bottom += shares[reason].to_numpy()
     axes.set(xlabel="step", ylabel="share")
 
@@ -138,11 +140,12 @@ def _scatter(axes: Axes, groups: Groups) -> None:
 
 def _over_time(axes: Axes, groups: Groups, column: str) -> None:
     for name, rows in groups.items():
-        low, median, high = (rows.groupby("step")[column].quantile(share) for share in (0.1, 0.5, 0.9))
+        values = rows[column].clip(upper=SCORE_BINS[-1] if column in _LABELS else None).groupby(rows["step"])
+        low, median, high = map(values.quantile, (0.1, 0.5, 0.9))
         axes.plot(median, color=_COLOURS[name], label=name, marker=".")
         axes.fill_between(median.index, low, high, color=_COLOURS[name], alpha=0.12, linewidth=0)
     if column in _LABELS:
-        axes.set_ylim(0, SCORE_BINS[-1])
+        axes.set_ylim(0, 1.02 * SCORE_BINS[-1])
     axes.set(xlabel="step", ylabel="median, 10% and 90%")
 
 

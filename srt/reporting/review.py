@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from srt.data.forms import detect_form
-from srt.data.sample import OK, Row, UnusableRow, is_trained, text_of
+from srt.data.sample import OK, Row, UnusableRow, is_trained
 from srt.data.values import as_text
 from srt.options import ColumnOptions, Reason
 from srt.reporting import explanations
 from srt.reporting.excerpts import Piece, excerpt
+from srt.reporting.grounds import SURPRISING, is_suspected
 from srt.selection.overrides import fingerprint
 
 # These keep a page to a few megabytes.
@@ -29,8 +30,8 @@ class Group(StrEnum):
 
 class Shown(NamedTuple):
     row: Row
-    instruction: str
-    response: str
+    instructions: list[str]  # one for each turn
+    answers: list[str]
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,12 @@ def texts_of(rows: Sequence[Row], columns: ColumnOptions) -> list[Shown]:
         except UnusableRow:
             messages = None
         if not messages:
-            return Shown(row, as_text(row), "")
-        return Shown(row, text_of(messages, "user"), text_of(list(filter(is_trained, messages)), "assistant"))
+            return Shown(row, [as_text(row)], [])
+        spoken = [each for each in messages if each["content"]]
+        asked = [each["content"] for each in spoken if each["role"] == "user"]
+        return Shown(
+            row, asked, [each["content"] for each in spoken if each["role"] == "assistant" and is_trained(each)]
+        )
 
     return list(map(shown, rows))
 
@@ -131,8 +136,8 @@ def _entry(group: Group, decision: Row, shown: Shown | None, room: int) -> Entry
         meaning=explanations.meaning(reason, cause) if is_explained else "",
         notes=list(_notes(group, decision, reason)),
         numbers={"Doubt": decision.get("doubt"), "IFD": decision["ifd"], "r-IFD": decision["rifd"]},
-        instruction=excerpt(shown.instruction, (), room) if shown else [],
-        answer=excerpt(shown.response, highlights, room) if shown else [],
+        instruction=excerpt(shown.instructions, (), room) if shown else [],
+        answer=excerpt(shown.answers, highlights, room) if shown else [],
     )
 
 
@@ -142,7 +147,9 @@ def _grounds(decision: Row) -> tuple[Reason, str | None]:
     repeat = None if decision.get("duplicate_of") is None else Reason.DUPLICATE
     reason = Reason(decision.get("reason") or (Reason.UNSCORABLE if status else Reason.SELECTED))
     cause = decision.get("cause") or decision.get("doubted_for") or status or repeat
-    return reason, cause or ("doubtful" if reason == Reason.SELECTED else None)
+    if cause or reason != Reason.SELECTED:
+        return reason, cause
+    return reason, Group.DOUBTFUL if is_suspected(decision.get("junk_probability") or 0) else SURPRISING
 
 
 def _notes(group: Group, decision: Row, reason: Reason) -> Iterable[str]:
