@@ -56,10 +56,7 @@ if __name__ == "__main__":
     measured = defaultdict(list)
     for seed in selection.SEEDS:
         policies = {each.__name__: each(np.random.default_rng(seed)) for each in (diversity, learnability, progress)}
-        for name, arm in {
-            "random": selection.OFF,
-            **{name: {"policy": each} for name, each in policies.items()},
-        }.items():
+        for name, arm in ({"random": selection.OFF} | {name: {"policy": policies[name]} for name in policies}).items():
             run = partial(selection.run, flags.data, partial(pools.tasks, seed), seed, **settings | arm)
             measured[name].append(results.measure(f"{name}.{seed}", run))
     for name, runs in measured.items():

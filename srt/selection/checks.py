@@ -86,13 +86,15 @@ class Echo(Check):
             return None
         # A task that copies its input leaves out the words that set the task, and the rows like it do the same.
         copied = _share_copied(turn.asked, turn.said)
-        votes = [
-            (_share_copied(other.said, other.asked) > 0.7, similarity**2 + 1e-6)
-            for place, similarity in self.reference.neighbours.nearest(turn.instruction, 10)
-            if (other := self.reference.first_turns[place]).context != turn.context
-        ]
-        share = sum(weight for copies, weight in votes if copies) / (sum(weight for _, weight in votes) or 1)
-        return Finding(self.cause, share, float(copied >= 0.4 and share < (0.85 if copied == 1 else 0.5)))
+        copying, total = 0.0, 1e-9
+        for place, similarity in self.reference.neighbours.nearest(turn.instruction, 10):
+            other, weight = self.reference.first_turns[place], similarity**2 + 1e-6
+            if other.context != turn.context:
+                copy, source = (other.asked, other.said) if copied == 1 else (other.said, other.asked)
+                copying += weight * (_share_copied(copy, source) > (0.95 if copied == 1 else 0.7))
+                total += weight
+        share = copying / total
+        return Finding(self.cause, share, float(copied >= 0.4 and share < (0.8 if copied == 1 else 0.5)))
 
 
 class Loop(Check):
@@ -203,8 +205,8 @@ class RunsOn(Check):
             savings.append(float((afresh - turn.losses[place : place + len(afresh)]).sum()))
         if not savings:
             return None
-        usual = self.usual(turn) or 0.0
-        return Finding(self.cause, min(savings), float(expit(0.37 * min(usual, 26) - min(savings))) * (usual > 12))
+        least = np.clip(0.37 * (self.usual(turn) or np.inf), 4.0, 9.6)  # a sound answer saves about 25
+        return Finding(self.cause, min(savings), float(expit(least - min(savings))))
 
     def _breaks(self, turn: Turn) -> dict[int, Query]:
         """The most surprising places where a sentence may start, each with the text from there as a new answer."""

@@ -1,0 +1,159 @@
+"""The checks on whole answers, with a real student; and rules, repeats and kinds, with the toy one."""
+
+import random
+from collections import Counter
+
+import pytest
+from datasets import Dataset
+from helpers import ROOT, chats, kept, log, lora, read_lines, settings, tokenizer, toy_rows, trained, turns
+
+from srt import SRTConfig, SRTTrainer
+from srt.data.files import load_data
+from srt.data.survey import encoder_for
+from srt.options import ColumnOptions
+from srt.scoring.reference import Reference
+from srt.selection.checks import Echo, Loop
+from srt.selection.repeats import Repeats
+
+DEMO = read_lines(ROOT / "recipes/demo_data.jsonl")
+DEMO_FAULTS = {0: "loop", 12: "unrelated", 13: "cut_off", 15: "runs_on", 54: "echo"}
+DEMO_BAD = {0, 7, 12, 13, 15, 16, 17, 25, 31, 32, 50, 54, 62, 63, 78}
+
+
+@pytest.fixture(scope="module")
+def real_run():
+    """The demo's rows as conversations, and one more whose first answer belongs elsewhere."""
+    first = turns("What do bees make?", "The train to the coast leaves from platform four at a quarter past nine.")
+    rows = [*chats(DEMO), {"messages": first + turns(DEMO[2]["instruction"], DEMO[2]["output"])}]
+    args = SRTConfig(**settings(per_device_train_batch_size=16, optim="adamw_torch", learning_rate=3e-4))
+    args.model_init_kwargs = {"dtype": "float32"}
+    trainer = SRTTrainer("HuggingFaceTB/SmolLM2-135M", args, train_dataset=rows, peft_config=lora())
+    trainer.train()
+    return {each["index"]: each for each in log(trainer)}
+
+
+def test_each_fault_is_found_and_named(real_run):
+    assert {index: real_run[index]["cause"] for index in DEMO_FAULTS} == DEMO_FAULTS
+    assert all(real_run[index]["evidence"] is not None for index in DEMO_FAULTS)
+    assert real_run[32]["reason"] == "misaligned" and real_run[len(DEMO)]["cause"] == "unrelated"
+
+
+def test_good_rows_are_left_alone_and_every_row_has_scores(real_run):
+    assert sum(real_run[index]["decision"] == "rejected" for index in set(range(len(DEMO))) - DEMO_BAD) <= 2
+    assert all(each["ifd"] and each["rifd"] for each in real_run.values() if each["status"] == "ok")
+
+
+def reference_of(rows):
+    data = load_data(rows)
+    encoder = encoder_for(data, tokenizer(), ColumnOptions())
+    return Reference(encoder.encode(list(data), range(len(data))), encoder)
+
+
+def objections(check, rows):
+    """For each of `rows`, as a minority among toy rows, whether a check that needs no student rejects it."""
+    reference = reference_of([*rows, *toy_rows(90)])
+    findings = [check(reference, (), None).examine(turn, {}) for turn in reference.first_turns[: len(rows)]]
+    return [bool(finding and finding.probability) for finding in findings]
+
+
+def pairs(*texts):
+    return [{"instruction": instruction, "output": output} for instruction, output in texts]
+
+
+SENTENCES = [row["output"] for row in DEMO[40:50]]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda text: (f"{text.lower()}\n\nRestore the capitals.", text),
+        lambda text: (f"{text}\n\nGive the first three words.", " ".join(text.split()[:3])),
+    ],
+)
+def test_a_task_that_copies_is_no_echo(make):
+    rows = pairs(*map(make, SENTENCES), ("Describe the planet Mars.", "Describe the planet Mars."))
+    assert objections(Echo, rows) == [False] * len(SENTENCES) + [True]
+
+
+@pytest.mark.parametrize(
+    "instruction, answer, is_fault",
+    [
+        ("Write one seventh as a decimal.", "0." + "142857" * 8, False),
+        ("Give a table of zeros.", "| 0 | 0 | 0 |\n" * 8, False),
+        ("Tag each word: " + "the cat sat on a mat " * 3, "O " * 18, False),
+        ("Write a chorus.", "Roll on, river, roll on home\n" * 4, False),
+        ("What do pandas eat?", "They eat " + "and they eat " * 9, True),
+        ("Say why.", "Because it is. " * 12, True),
+    ],
+)
+def test_only_empty_repetition_is_a_loop(instruction, answer, is_fault):
+    assert objections(Loop, pairs((instruction, answer))) == [is_fault]
+
+
+def test_each_task_is_a_kind_of_its_own():
+    rng = random.Random(0)
+    tasks = ["Add the two numbers: {} {}", "Which is larger, {} or {}?", "Multiply {} by {}, please."]
+    rows = pairs(*((task.format(*rng.sample(range(999), 2)), "7") for task in tasks for _ in range(20)))
+    kinds = [turn.kind for turn in reference_of(rows).first_turns]
+    assert sorted(Counter(kinds).values()) == [20] * 3 and len(set(kinds[::20])) == 3
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_mostly_junk_is_named_and_still_dropped(student, capsys, is_stream):
+    rows = sorted(toy_rows(160, spoiled=0.7), key=lambda row: not row["spoiled"])
+    data = Dataset.from_list(rows).to_iterable_dataset() if is_stream else rows
+    trainer = trained(data, student, learning_rate=1e-3, max_steps=20, per_device_train_batch_size=8)
+    assert len(kept(trainer)) >= 35 and sum(rows[each["index"]]["spoiled"] for each in kept(trainer)) <= 4
+    assert "answers don't fit their instructions" in capsys.readouterr().err
+
+
+def test_rules_and_policies_veto_with_a_cause(student):
+    rows = toy_rows(32)
+    trainer = trained(
+        rows,
+        student,
+        rules=[lambda sample: "happy" if "happy" in sample.response else None],
+        policy=lambda candidates: [None if each.sample.index == 31 else 0 for each in candidates],
+    )
+    vetoed = {each["index"]: each["cause"] for each in log(trainer) if each["reason"] == "vetoed"}
+    assert vetoed == {31: "policy"} | {index: "happy" for index, row in enumerate(rows) if "happy" in row["output"]}
+    with pytest.raises(TypeError, match="None or a word"):
+        trained(rows, rules=[lambda _: True])
+
+
+@pytest.mark.parametrize("drop", [False, True])
+def test_repeats_are_counted_and_dropped_on_request(capsys, drop):
+    rows = [row for index, row in enumerate(DEMO[:30]) if index not in DEMO_BAD]
+    near = {"instruction": rows[0]["instruction"].upper(), "output": rows[0]["output"] + "  Enjoy"}
+    trainer = trained(
+        [*rows, rows[1], near],
+        drop_duplicates=drop,
+        num_train_epochs=2,
+        train_sampling_strategy="sequential",
+        max_length=256,
+    )
+    repeats = [each for each in log(trainer) if each["duplicate_of"] is not None]
+    assert [(each["index"], each["duplicate_of"]) for each in repeats] == [(len(rows), 1), (len(rows) + 1, 0)] * 2
+    assert {each["reason"] for each in repeats} == {"duplicate" if drop else "selected"}
+    assert all(each["ifd"] for each in repeats) and "2 rows repeat an earlier one" in capsys.readouterr().err
+
+
+def test_rows_that_share_a_long_task_are_no_repeats():
+    task = " ".join(SENTENCES) + " Is this a question? "
+    samples = reference_of(pairs(*((task + row["instruction"], "yes") for row in DEMO[40:]))).samples
+    repeats = Repeats(samples)
+    assert [repeats.note(sample) for sample in samples] == [None] * 40
+
+
+def test_stock_answers_and_preambles_are_reported(capsys):
+    preamble, stock = "Certainly! I am very glad to help you with that. ", "I am sorry, but I do not know."
+    rows = [row | {"output": stock if place % 2 else preamble + row["output"]} for place, row in enumerate(DEMO[40:56])]
+    trained([*rows, *DEMO[56:]], max_steps=1, max_length=256)
+    said = capsys.readouterr().err
+    assert f"8 with different instructions have the same answer: {stock!r}" in said
+    assert "8 with different instructions open their answer with: 'Certainly! I am very" in said
+
+
+def test_a_clean_pool_is_said_to_have_little_to_find(student, capsys):
+    trained(toy_rows(64), student, learning_rate=1e-3)
+    assert "little to find" in capsys.readouterr().err
