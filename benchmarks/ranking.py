@@ -54,7 +54,7 @@ if __name__ == "__main__":
     results, pools = common.Results(flags.results / "ranking"), selection.Pools(flags.data, is_tuning=True)
     settings = selection.TASK_SETTINGS | {"measure": common.exact_match, "keep_ratio": 0.25}
     measured = defaultdict(list)
-    for seed in selection.SEEDS:
+    for seed in (0, 1):
         policies = {each.__name__: each(np.random.default_rng(seed)) for each in (diversity, learnability, progress)}
         for name, arm in ({"random": selection.OFF} | {name: {"policy": policies[name]} for name in policies}).items():
             run = partial(selection.run, flags.data, partial(pools.tasks, seed), seed, **settings | arm)

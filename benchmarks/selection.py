@@ -90,7 +90,6 @@ def plan(pool):
     instruct = {"model": common.STUDENT + "-Instruct"}
     for seed in SEEDS:
         yield "chat", partial(pool.chats, seed), seed, instruct
-        yield "chat-base", partial(pool.chats, seed), seed, {}
         yield "tasks-noisy", partial(pool.tasks, seed, 0.3), seed, on_tasks
         yield "tasks-noisy-off", partial(pool.tasks, seed, 0.3), seed, on_tasks | OFF
         yield "tasks-only-right", partial(pool.only_right, seed), seed, on_tasks | OFF
@@ -110,7 +109,6 @@ def plan(pool):
             )
         quarter = on_alpaca | {"keep_ratio": 0.25}
         yield "quarter-alpaca", partial(pool.planted, "alpaca", 640, seed), seed, quarter
-        yield "quarter-alpaca-off", partial(pool.planted, "alpaca", 640, seed), seed, quarter | OFF
     for seed in range(5):
         yield "quarter-tasks", partial(pool.tasks, seed), seed, on_tasks | {"keep_ratio": 0.25}
         yield "quarter-tasks-off", partial(pool.tasks, seed), seed, on_tasks | {"keep_ratio": 0.25} | OFF
