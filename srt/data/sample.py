@@ -60,6 +60,19 @@ class UnusableRow(Exception):
 
 @dataclass
 class Sample:
+    """One row of the data, as it is read for training.
+
+    Attributes:
+        index: Its position in the data, from 0.
+        row: Its columns, as they were given.
+        messages: The row as a conversation, whatever form it came in.
+        instruction: The user's turns, joined by blank lines.
+        response: The assistant's turns that are trained on, joined by blank lines.
+        ids: The tokens that training sees, before truncation.
+        truncated: Whether `max_length` cuts it.
+        is_rewrite: Whether it is the teacher's version of the row.
+    """
+
     index: int
     row: Row
     status: Status = OK
