@@ -29,6 +29,7 @@ def test_commands(student, server, tmp_path, monkeypatch):
         write_lines(tmp_path / "data.jsonl", toy_rows(8)), student, peft_config=lora(), output_dir="runs/demo"
     ).save_model()
     write_lines(tmp_path / "held_out.jsonl", [row | {"task": "toy"} for row in toy_rows(8, seed=1)])
+    (tmp_path / "overrides.csv").write_text("index,decision\n0,drop\n")
     stand_ins = {"MODEL": student, "TEACHER": "scripted", "URL": server.options["teacher_base_url"]}
     lines = [
         shlex.split(line, comments=True)

@@ -145,6 +145,7 @@ def test_an_index_out_of_range_is_refused(run, tmp_path):
         ("My review\n\nDECISION;Note;Index\r\ndrop;bad;2\r\n", {2: "drop"}),
         ("index,decision,srt_index,srt_origin,srt_decision\n9,approve,1,original,keep\n", {1: "keep"}),
         ("index,decision\n", {}),
+        ("", "is empty"),
         ("index,decision\n3,maybe\n", "'maybe' as `decision` of row 3"),
         ("index,decision\n3,keep\n3,drop\n", "both `keep` and `drop`"),
         ("index;decision\n1.000;keep\n", "plain digits"),

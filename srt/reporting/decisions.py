@@ -35,8 +35,11 @@ def read_decisions(folder: RunFolder) -> pd.DataFrame:
 
 
 class Decisions:
+    """What a `Census` finds line by line, found for a whole log at once."""
+
     def __init__(self, table: pd.DataFrame) -> None:
         self.table, self.originals = table, table[table["origin"] == "original"]
+        self._rewritten = table.loc[table["reason"].isin(_KEPT) & (table["origin"] == "rewrite"), "index"].unique()
         kinds = self.originals.groupby(["reason", "cause"], dropna=False).indices
         standing = pd.Series(0, self.originals.index)
         for (reason, cause), positions in kinds.items():
@@ -48,17 +51,17 @@ class Decisions:
         table, outcomes = self.table, Counter[Outcome]()
         for (reason, cause), rows in self.outcomes.groupby(["reason", "cause"], dropna=False).size().items():
             outcomes[Outcome.of(reason, cause if isinstance(cause, str) else None)] += rows
-        is_kept = table["reason"].isin(_KEPT)
         return Counts(
             outcomes,
             repeats=table.loc[table["duplicate_of"].notna(), "index"].nunique(),
-            rewritten=table.loc[is_kept & (table["origin"] == "rewrite"), "index"].nunique(),
+            rewritten=len(self._rewritten),
             candidates=len(table),
-            candidates_kept=int(is_kept.sum()),
+            candidates_kept=int(table["reason"].isin(_KEPT).sum()),
         )
 
     def rejected(self) -> pd.DataFrame:
-        return self.outcomes[~self.outcomes["reason"].isin(_KEPT)]
+        rows = self.outcomes[~self.outcomes["reason"].isin(_KEPT)]
+        return rows.assign(is_rewritten=rows["index"].isin(self._rewritten))
 
     def doubtful(self) -> pd.DataFrame:
         """For each kept row, the last decision that gives cause to look at it, if any does."""

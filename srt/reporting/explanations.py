@@ -44,7 +44,7 @@ def meaning(reason: Reason, cause: str | None) -> str:
     if cause in _CHECKS:
         return _CHECKS[cause].meaning
     if cause == SURPRISING:
-        return "the answer passed the checks, but is less likely than the student expected"
+        return "the answer passed the checks, but is less likely than the model expected"
     return _STATUSES.get(cause or "") or _REASONS[Reason.DUPLICATE if cause == Reason.DUPLICATE else reason]
 
 

@@ -50,6 +50,7 @@ class Page:
     key: str = ""  # under which a browser remembers the marks
     figures: list[Figure] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    stock_texts: list[str] = field(default_factory=list)  # apart from the summary, whose backticks are markup
     alerts: list[str] = field(default_factory=list)
     charts: list[plots.Plot] = field(default_factory=list)
     comparison: Compared | None = None
@@ -67,20 +68,21 @@ def run_page(folder: RunFolder) -> Page:
     counts, teacher = decisions.counts(), description.get("teacher") or steps[-1]["teacher"]
     if teacher:  # version 1 counted a rewrite again in each epoch
         teacher = teacher | {"trained_on": counts.rewritten}
-    fetch = partial(_logged_texts, folder)
-    review = review_verdicts(decisions.rejected(), decisions.doubtful(), fetch, description.get("marks", ()))
+    rejected, fetch = decisions.rejected(), partial(_logged_texts, folder)
+    review = review_verdicts(rejected, decisions.doubtful(), fetch, description.get("marks", ()))
     return Page(
         title,
-        [*summary(mode, counts, teacher), *_course_of_run(table, steps, description)],
-        description["run"],
-        _figures(counts, review, are_final=mode != Mode.OBSERVE),
-        _faults(decisions.rejected()),
-        [alert for step in steps for alert in step["alerts"]],
-        plots.of_run(table, steps, teacher, loss_curves(folder)),
-        compared(folder),
-        review,
-        _rewrites_table(rewrites[-_MOST_REWRITES:]),
-        len(rewrites),
+        summary=[*summary(mode, counts, teacher), *_course_of_run(table, steps)],
+        key=description["run"],
+        figures=_figures(counts, review, are_final=mode != Mode.OBSERVE),
+        faults=_faults(rejected),
+        stock_texts=[describe_stock_text(StockText(*each)) for each in description.get("stock_texts", ())],
+        alerts=[alert for step in steps for alert in step["alerts"]],
+        charts=plots.of_run(table, steps, teacher, loss_curves(folder)),
+        comparison=compared(folder),
+        review=review,
+        rewrites=_rewrites_table(rewrites[-_MOST_REWRITES:]),
+        rewrites_in_all=len(rewrites),
     )
 
 
@@ -135,11 +137,10 @@ def _faults(rejected: pd.DataFrame) -> list[Fault]:
     return [Fault(*words, count) for words, count in rows.most_common(_MOST_FAULTS)]
 
 
-def _course_of_run(table: pd.DataFrame, steps: list[dict[str, Any]], description: dict[str, Any]) -> Iterator[str]:
+def _course_of_run(table: pd.DataFrame, steps: list[dict[str, Any]]) -> Iterator[str]:
     kept, last = table["decision"] == "kept", steps[-1]
     if steps[0]["step"] > 1:
         yield f"The logs of the steps before {steps[0]['step']:,} are missing."
-    yield from (describe_stock_text(StockText(*each)) for each in description.get("stock_texts", ()))
     if last["gate"].get("active"):
         yield f"An estimated {last['gate']['junk_share']:.0%} of recent answers don't fit their instruction."
     bits = table["bits_per_byte"].dropna()

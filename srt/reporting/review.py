@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -53,7 +53,7 @@ class Review:
     title: str
     entries: list[Entry]
     totals: dict[Group, int]  # of the rows that could have been listed
-    marks: Sequence[Sequence[object]] = field(default_factory=list)  # those that the run was given
+    marks: Sequence[Sequence[object]] = ()  # those that the run was given
 
     @property
     def labels(self) -> list[tuple[str, int]]:
@@ -69,7 +69,9 @@ class Review:
 Fetch = Callable[[list[int]], Mapping[int, Shown]]
 
 
-def review_verdicts(rejected: pd.DataFrame, kept: pd.DataFrame, fetch: Fetch, marks: Sequence[Any] = ()) -> Review:
+def review_verdicts(
+    rejected: pd.DataFrame, kept: pd.DataFrame, fetch: Fetch, marks: Sequence[Sequence[object]] = ()
+) -> Review:
     """`rejected` has a decision on each rejected row, and `kept` one on each kept row that is worth a look."""
     is_sound = rejected["reason"].isin([reason for reason in Reason if not reason.is_fault])
     # Where there are too many, each cause gets an equal share, and rows that were only outranked get what is left.
@@ -155,6 +157,8 @@ def _grounds(decision: Row) -> tuple[Reason, str | None]:
 def _notes(group: Group, decision: Row, reason: Reason) -> Iterable[str]:
     if group == Group.DOUBTFUL and not reason.is_kept:
         yield f"Rejected at step {decision['step']:,}, and kept at another"
+    if decision.get("is_rewritten"):
+        yield "The teacher's rewrite was trained on. Either mark discards it"
     if decision.get("duplicate_of") is not None:
         yield f"Repeats row {int(decision['duplicate_of'])}"
     if decision.get("evidence") is not None:

@@ -56,6 +56,8 @@ class Overrides:
         path = Path(name)
         if not path.is_file():
             raise FileNotFoundError(f"There is no overrides file {path}.")
+        if not path.stat().st_size:
+            raise ValueError(f"{path} is empty. It needs the columns `index` and `decision`.")
         rows = _table(path)
         marks: dict[int, Mark] = {}
         for index, mark in _marks(rows, path) if rows else ():
