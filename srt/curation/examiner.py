@@ -113,6 +113,8 @@ class Examiner:
     def _warm_up(self, rng: random.Random) -> None:
         """Rows from all over the pool give the gate and the estimates a history before the first step."""
         samples = self.reference.samples
+        if not samples:
+            return
         tokens = np.mean([len(turn.context + turn.head) for turn in self.reference.first_turns])
         count = max(_WARM_UP_ROWS, int(_WARM_UP_TOKENS / tokens)) if self.checks else _WARM_UP_EXACT
         rows = self._rows(rng.sample(samples, min(len(samples), count)))
