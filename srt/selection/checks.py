@@ -86,6 +86,8 @@ class Echo(Check):
             return None
         # A task that copies its input leaves out the words that set the task, and the rows like it do the same.
         copied = _share_copied(turn.asked, turn.said)
+        if copied < 1 and own.strip() not in turn.asked:  # it has changed what it copied, if only the capitals
+            return None
         copying, total = 0.0, 1e-9
         for place, similarity in self.reference.neighbours.nearest(turn.instruction, 10):
             other, weight = self.reference.first_turns[place], similarity**2 + 1e-6
