@@ -2,9 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from srt.cli.flags import add_flag, add_max_length, add_options, add_output, positive
+from srt.cli.flags import add_4bit, add_dtype, add_flag, add_max_length, add_options, add_output, positive
 from srt.cli.inputs import claim_output, read_columns, read_data
-from srt.cli.precision import add_4bit, add_dtype
 from srt.options import ColumnOptions
 
 

@@ -11,8 +11,7 @@ from srt.options import ColumnOptions
 def add_data_and_model(parser: ArgumentParser, **model_settings: Any) -> None:
     parser.add_argument("data", help="A JSON, JSON Lines, CSV, TSV or Parquet file, a folder, a glob or a Hub id.")
     add_flag(parser, "model", "A model or LoRA adapter: a folder or a Hub id.", required=True, **model_settings)
-    dtypes = ("auto", "float32", "bfloat16", "float16")
-    add_flag(parser, "dtype", "By default, the one that the model was saved in.", default="auto", choices=dtypes)
+    add_dtype(parser)
     add_flag(parser, "split", "Of a data set that has several (default: %(default)s).", default="train")
     add_options(parser, ColumnOptions)
 
@@ -20,6 +19,15 @@ def add_data_and_model(parser: ArgumentParser, **model_settings: Any) -> None:
 def add_output(parser: ArgumentParser, help: str, required: bool = False) -> None:
     add_flag(parser, "output", help, type=Path, required=required)
     add_flag(parser, "overwrite", "Replace the output even if this command didn't write it.", action="store_true")
+
+
+def add_dtype(parser: ArgumentParser) -> None:
+    dtypes = ("auto", "float32", "bfloat16", "float16")
+    add_flag(parser, "dtype", "By default, the one that the model was saved in.", default="auto", choices=dtypes)
+
+
+def add_4bit(parser: ArgumentParser) -> None:
+    add_flag(parser, "load_in_4bit", "Quantize the weights to NF4, as the recipes do.", action="store_true")
 
 
 def add_max_length(parser: ArgumentParser) -> None:

@@ -3,9 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from srt.cli.flags import add_data_and_model, add_flag, add_output, positive
+from srt.cli.flags import add_4bit, add_data_and_model, add_flag, add_output, positive
 from srt.cli.inputs import beside, claim_output, read_columns, read_data
-from srt.cli.precision import add_4bit
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -3,8 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from srt.cli.flags import add_flag
-from srt.cli.precision import add_dtype
+from srt.cli.flags import add_dtype, add_flag
 
 
 def add_flags(parser: ArgumentParser) -> None:

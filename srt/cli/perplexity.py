@@ -2,9 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from srt.cli.flags import add_data_and_model, add_max_length
+from srt.cli.flags import add_4bit, add_data_and_model, add_max_length
 from srt.cli.inputs import read_columns, read_data
-from srt.cli.precision import add_4bit
 
 
 def add_flags(parser: ArgumentParser) -> None:
