@@ -1,42 +1,82 @@
-"""We and our peers. Each contestant runs in a process of its own, and loading the model isn't timed."""
+"""We and our peers. Each contestant loads its own model, which isn't timed."""
 
 import json
 import math
 import resource
 import subprocess
 import time
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from statistics import mean
 from unittest.mock import patch
 
 import common
 import pools
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 import srt
 from srt.kernels.tree import TokenTree
 from srt.scoring.scores import REVERSE_REQUEST
+from srt.training.passes import Leeway
 
 # The fastest of the settings that `speed.py --only tuning` tries.
 TUNED = {"packing": True, "per_device_train_batch_size": 1}
 
 
-def cost(started, **more):
+def clock():
+    """Processor time for one CPU thread, which other work on the machine disturbs less. Otherwise wall time."""
     if common.DEVICE == "cuda":
         torch.cuda.synchronize()
-        peak = torch.cuda.max_memory_allocated() / 2**20
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {"seconds": time.monotonic() - started, "megabytes": peak, **more}
+    return time.process_time() if common.DEVICE == "cpu" and torch.get_num_threads() == 1 else time.monotonic()
+
+
+def peak_megabytes():
+    if common.DEVICE == "cuda":
+        return torch.cuda.max_memory_reserved() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def cost(started):
+    return {"seconds": clock() - started, "megabytes": peak_megabytes()}
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self):
+        self.ends = []
+
+    def on_step_end(self, *_, **__):
+        self.ends.append(clock())
+
+    @property
+    def steps(self):
+        """The seconds of each step but the first, which also warms up."""
+        return [end - start for start, end in pairwise(self.ends)]
+
+
+def sft_config(**changes):
+    settings = common.settings(**changes)
+    if "activation_checkpointing" not in SFTConfig.__dataclass_fields__:  # before transformers 5.23
+        settings["gradient_checkpointing"] = settings.pop("activation_checkpointing")
+    return SFTConfig(**settings)
+
+
+def forcing_pass(ours):
+    """Inside, srt trains with its own pass or with TRL's, whichever the device would have had."""
+    found = Leeway.of
+    return patch.object(Leeway, "of", lambda *given: replace(found(*given), may_replace=ours))
 
 
 def our_scores(rows, name, ifd_only=False, four_bit=False):
     model, tokenizer, trees, build = common.student(name, four_bit), common.tokenizer(name), [], TokenTree.build
-    started = time.monotonic()
+    started = clock()
     with patch.object(TokenTree, "build", lambda *given: trees.append(build(*given)) or trees[-1]):
         srt.score(model, rows, tokenizer, ifd_only=ifd_only)
-    return cost(started, gigaflops=useful_flops(model, trees) / 1e9 / (time.monotonic() - started))
+    result = cost(started)
+    return result | {"gigaflops": useful_flops(model, trees) / 1e9 / result["seconds"]}
 
 
 def useful_flops(model, trees):
@@ -53,11 +93,11 @@ def useful_flops(model, trees):
 def matmul_rate(*_):
     left, right = torch.randn(2, 2048, 2048, dtype=torch.bfloat16, device=common.DEVICE)
     left @ right
-    started = time.monotonic()
-    for _ in range(100):
+    started = clock()
+    for _ in range(20):
         left @ right
     result = cost(started)
-    return result | {"gigaflops": 100 * 2 * 2048**3 / 1e9 / result["seconds"]}
+    return result | {"gigaflops": 20 * 2 * 2048**3 / 1e9 / result["seconds"]}
 
 
 def data_juicer(rows, name, python):
@@ -68,7 +108,9 @@ def data_juicer(rows, name, python):
 
 
 @torch.no_grad()
-def _four_passes(model, tokenizer, row):
+def four_losses(model, tokenizer, row):
+    """The plain computation: the answer given the prompt and alone, then the same for the instruction."""
+
     def loss(context, target):
         ids = torch.tensor([context + target], device=model.device)
         return model(ids, labels=torch.tensor([[-100] * len(context) + target], device=model.device)).loss.item()
@@ -76,40 +118,42 @@ def _four_passes(model, tokenizer, row):
     texts = [common.PROMPT.format(pools.prompt_of(row)), pools.prompt_of(row), row["output"], REVERSE_REQUEST]
     prompt, x, y, request = tokenizer(texts, add_special_tokens=False)["input_ids"]
     start = [tokenizer.eos_token_id]
-    return math.exp(loss(prompt, y) - loss(start, y)), math.exp(loss(start + y + request, x) - loss(start, x))
+    return loss(prompt, y), loss(start, y), loss(start + y + request, x), loss(start, x)
+
+
+def _four_passes(model, tokenizer, row):
+    answer, answer_alone, instruction, instruction_alone = four_losses(model, tokenizer, row)
+    return math.exp(answer - answer_alone), math.exp(instruction - instruction_alone)
 
 
 def four_pass_scores(rows, name, four_bit=False):
     model, tokenizer = common.student(name, four_bit), common.tokenizer(name)
-    started = time.monotonic()
+    started = clock()
     for row in rows:
         _four_passes(model, tokenizer, row)
     return cost(started)
 
 
-def training(rows, name, door, four_bit=False, evaluate_on=None, shape=None, **changes):
-    """`door` is "sft", "trainer", "callback" or "score first". `shape` swaps in random weights of another shape."""
+def training(rows, name, door, four_bit=False, shape=None, our_pass=None, **changes):
+    """`door` is "sft", "trainer" or "score first". `shape` swaps in random weights of another shape."""
     tokenizer = common.tokenizer(name)
     model = (
         common.student(name, four_bit)
         if shape is None
         else AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16)
     )
-    options = {option: changes.pop(option) for option in ("keep_ratio", "curation_mode") if option in changes}
-    started = time.monotonic()
+    options = {key: changes.pop(key) for key in ("keep_ratio", "curation_mode", "drop_duplicates") if key in changes}
+    started = clock()
     if door == "score first":
         ranked = sorted(rows, key=lambda row: (max(scores := _four_passes(model, tokenizer, row)) >= 1, -scores[0]))
         rows = ranked[: round(len(rows) * options.pop("keep_ratio"))]
-    data, args = common.completions(rows), SFTConfig(**common.settings(**changes))
+    data = rows if "messages" in rows[0] else common.completions(rows)
     parts = {"train_dataset": data, "processing_class": tokenizer, "peft_config": common.lora()}
-    trainer = srt.SRTTrainer(model, args, **parts, **options) if door == "trainer" else SFTTrainer(model, args, **parts)
-    if door == "callback":
-        trainer.add_callback(srt.SRTCallback(trainer, train_dataset=data, **options))
-    trainer.train()
-    result = cost(started)
+    trainer = (srt.SRTTrainer if door == "trainer" else SFTTrainer)(model, sft_config(**changes), **parts, **options)
+    trainer.add_callback(watch := Stopwatch())
+    with nullcontext() if our_pass is None else forcing_pass(our_pass):
+        trainer.train()
+    result = cost(started) | {"steady_seconds": mean(watch.steps) * len(watch.ends)}
     if door == "trainer":
-        steps = common.log(trainer, "steps")
-        pool_tokens = sum(map(len, trainer.train_dataset["input_ids"]))
-        result["scoring_seconds"] = sum(step["seconds"] for step in steps)
-        result["tokens_scored_per_token"] = sum(step["tokens_scored"] for step in steps) / pool_tokens
-    return result | (common.held_out_loss(trainer.model, evaluate_on, tokenizer) if evaluate_on else {})
+        result["rows_trained"] = sum(step["rows_trained"] for step in common.log(trainer, "steps"))
+    return result

@@ -1,4 +1,4 @@
-"""Seconds taken by each interface, preparation included. The model is tiny, so that srt's own costs show.
+"""Processor seconds of each interface, preparation included. The model is tiny, so that srt's own costs show.
 
 python benchmarks/interfaces.py DATA [--rows N ...] [--kinds KIND ...] [--only NAME ...]
 """
@@ -8,15 +8,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from itertools import cycle, islice
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 
 import common
 import pools
+from contestants import sft_config
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, LlamaConfig
-from trl import SFTConfig, SFTTrainer
+from trl import SFTTrainer
 
 import srt
 from srt.cli import main
@@ -35,6 +36,14 @@ def rows_of(data, kind):
     return [{"messages": pools.as_messages(row)["messages"]} for row in pools.source_rows(data, SOURCES[kind])]
 
 
+def without_end(rows):
+    """The rows again and again, each time marked differently, or the repeats would cost nothing."""
+    yield from rows
+    for lap in count(2):
+        for row in rows:
+            yield {"messages": [turn | {"content": f"({lap}) {turn['content']}"} for turn in row["messages"]]}
+
+
 def save_tiny_model(rows):
     tokenizer = common.tokenizer().train_new_from_iterator([str(rows[:300])], 1000, show_progress=False)
     tokenizer.chat_template = plain_template(tokenizer)
@@ -45,14 +54,15 @@ def save_tiny_model(rows):
 
 def interfaces(rows, server):
     def train(door):
-        data, args = Dataset.from_list(rows), SFTConfig(**common.settings(output_dir="run", max_steps=5))
-        trainer = (srt.SRTTrainer if door == "trainer" else SFTTrainer)("model", args, train_dataset=data)
-        if door == "callback":
+        data, args = Dataset.from_list(rows), sft_config(output_dir="run", max_steps=5)
+        make = {"off": partial(srt.SRTTrainer, curation_mode="off"), "SRTTrainer": srt.SRTTrainer}.get(door, SFTTrainer)
+        trainer = make("model", args, train_dataset=data)
+        if door == "SRTCallback":
             trainer.add_callback(srt.SRTCallback(trainer, train_dataset=data))
         trainer.train()
 
-    for door in ("SFTTrainer", "trainer", "callback"):
-        yield door, lambda door=door: train(door)
+    for door in ("SFTTrainer", "off", "SRTTrainer", "SRTCallback"):
+        yield door, partial(train, door)
     yield "srt.score", lambda: srt.score("model", rows)
     teacher = [*server.flags, "--teacher_max_calls", str(2 * len(rows))]
     for line in (
@@ -69,9 +79,9 @@ def interfaces(rows, server):
 
 
 def seconds(function, *arguments, **keywords):
-    started = time.monotonic()
+    started = sum(os.times()[:4])  # with that of child processes
     function(*arguments, **keywords)
-    return round(time.monotonic() - started, 2)
+    return round(sum(os.times()[:4]) - started, 2)
 
 
 def measure(rows, only):
@@ -88,14 +98,19 @@ def measure(rows, only):
 
 if __name__ == "__main__":
     parser = common.parser(__doc__)
-    parser.add_argument("--rows", nargs="*", type=int, default=[50, 50_000])
+    parser.add_argument("--rows", nargs="*", type=int, default=[50, 800])
     parser.add_argument("--kinds", nargs="*", default=list(SOURCES), choices=list(SOURCES))
     parser.add_argument("--only", nargs="*")
     flags = parser.parse_args()
     results, data = common.Results(flags.results.resolve() / "interfaces"), flags.data.resolve()
     for name, arguments in (("--help", ["-m", "srt", "--help"]), ("import", ["-c", "from srt import SRTTrainer"])):
         print(name, results.measure(name, seconds, subprocess.run, [sys.executable, *arguments], capture_output=True))
-    for size in flags.rows:
-        for kind in flags.kinds:
-            rows = list(islice(cycle(rows_of(data, kind)), size))
-            print(kind, size, results.measure(f"{kind}-{size}", measure, rows, flags.only))
+    columns = {
+        f"{size:,} {kind}": results.measure(
+            f"{kind}-{size}", measure, list(islice(without_end(rows_of(data, kind)), size)), flags.only
+        )
+        for size in flags.rows
+        for kind in flags.kinds
+    }
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    common.table(["", *columns], [[name, *(each.get(name, "") for each in columns.values())] for name in names])

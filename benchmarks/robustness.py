@@ -13,26 +13,28 @@ import time
 import tracemalloc
 from itertools import cycle, islice, pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import common
 import pools
 import torch
+from contestants import Stopwatch, sft_config
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, LlamaConfig, TrainerCallback, set_seed
 
-from srt import SRTConfig, SRTTrainer
+from srt import SRTTrainer
 from srt.reporting.report import write_report
 from srt.training.monitor import Monitor
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def tiny_trainer(rows, **changes):
+def tiny_trainer(rows, curation_mode="filter", **changes):
     set_seed(0)
     model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=49152, **SHAPE))
-    config = SRTConfig(**common.settings(keep_ratio=0.5, per_device_train_batch_size=2, max_length=128) | changes)
-    return SRTTrainer(model, config, train_dataset=rows, processing_class=common.tokenizer())
+    config = sft_config(**{"per_device_train_batch_size": 2, "max_length": 128} | changes)
+    options = {"keep_ratio": 0.5, "curation_mode": curation_mode}
+    return SRTTrainer(model, config, train_dataset=rows, processing_class=common.tokenizer(), **options)
 
 
 def short_rows(data):
@@ -79,29 +81,27 @@ def kills(data):
     return result | {"same weights": all(first[name].equal(second[name]) for name in first), "same log": len(logs) == 1}
 
 
-def growth(data):
-    """Curation's milliseconds per step, and the peak of the memory that Python and NumPy allocate in `train()`."""
+def growth(data, sizes=(5000, 100_000)):
+    """A step's milliseconds beside `off`'s, and the peak that Python and NumPy allocate in `train()`."""
     result, rows = {}, Dataset.from_list(short_rows(data))
-    for size, steps in ((50_000, 1000), (500_000, 200)):
-        started = time.monotonic()
-        trainer = tiny_trainer(
-            rows.select(list(islice(cycle(range(len(rows))), size))).flatten_indices(), max_steps=steps
-        )
-        prepared = time.monotonic() - started
+    for mode, size, steps in (("off", sizes[0], 200), ("filter", sizes[0], 600), ("filter", sizes[1], 200)):
+        pool = rows.select(list(islice(cycle(range(len(rows))), size))).flatten_indices()
+        trainer = tiny_trainer(pool, max_steps=steps, curation_mode=mode)
+        trainer.add_callback(watch := Stopwatch())
         trainer.train()
-        times = [1000 * step["seconds"] for step in common.log(trainer, "steps")]
+        times = [1000 * seconds for seconds in watch.steps]
         trainer.args.max_steps = 3
         tracemalloc.start()
         trainer.train()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        result[size] = {
-            "seconds to prepare": prepared,
-            "ms, steps 100-200": median(times[100:200]),
-            "ms, last 100": median(times[-100:]),
+        result[f"{mode}, {size} rows"] = {
+            "ms, steps 100-200": mean(times[99:199]),
+            "ms, last 100": mean(times[-100:]),
             "peak bytes": peak,
         }
-    return result | {"bytes per added row": (result[500_000]["peak bytes"] - result[50_000]["peak bytes"]) / 450_000}
+    small, large = (result[f"filter, {size} rows"]["peak bytes"] for size in sizes)
+    return result | {"bytes per added row": (large - small) / (sizes[1] - sizes[0])}
 
 
 def logging(data):
@@ -111,9 +111,9 @@ def logging(data):
 
     def timed(method):
         def wrapper(*arguments, **keywords):
-            started = time.monotonic()
+            started = time.thread_time()
             method(*arguments, **keywords)
-            spent.append(time.monotonic() - started)
+            spent.append(time.thread_time() - started)
 
         return wrapper
 
@@ -138,9 +138,9 @@ def report(data):
                 for each in records:
                     moved = {key: each[key] + copy * by for key, by in (("index", 64), ("step", 2)) if key in each}
                     file.write(json.dumps(each | moved) + "\n")
-    started = time.monotonic()
+    started = time.process_time()
     page = write_report(Path(trainer.args.output_dir))
-    return {"seconds": time.monotonic() - started, "megabytes": page.stat().st_size / 1e6}
+    return {"seconds": time.process_time() - started, "megabytes": page.stat().st_size / 1e6}
 
 
 if __name__ == "__main__":

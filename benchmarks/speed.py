@@ -1,5 +1,7 @@
 """Our speed and memory beside each peer's: the same model, dtype and rows, interleaved. It uses a GPU if there is one.
 
+Each contestant has a process of its own. With OMP_NUM_THREADS=1 on a CPU, seconds are processor time.
+
 python benchmarks/speed.py DATA [--data_juicer PYTHON] [--only RACE ...] [--rounds N] [--model NAME]
 """
 
@@ -22,7 +24,6 @@ def races(flags):
     alpaca, wizardlm = (pools.source_rows(flags.data, name) for name in ("alpaca", "wizardlm"))
     alpaca = alpaca[5000:]
     ours, sft = partial(training, door="trainer"), partial(training, door="sft")
-    quarter, tuned = partial(ours, keep_ratio=0.25), partial(sft, **TUNED)
 
     peer = {"Data-Juicer": partial(contestants.data_juicer, python=flags.data_juicer)} if flags.data_juicer else {}
     yield "ifd", alpaca[:96], {"srt": partial(contestants.our_scores, ifd_only=True), **peer}
@@ -44,40 +45,25 @@ def races(flags):
             "packed, 1 of 512": partial(sft, packing=True, per_device_train_batch_size=1),
         },
     )
-    common_peers = {
-        "srt at 0.25": quarter,
-        "SFTTrainer, tuned": tuned,
+    off = partial(ours, curation_mode="off")
+    trainers = {
+        "off": off,
+        "off, with TRL's pass": partial(off, our_pass=False),
+        "SFTTrainer, tuned": partial(sft, **TUNED),
         "SFTTrainer, defaults": partial(sft, **SFT_DEFAULTS),
     }
+    yield "lora", alpaca[:96], trainers
+    yield "4-bit", alpaca[:96], {name: partial(run, four_bit=True) for name, run in trainers.items()}
     yield (
-        "lora",
+        "quarter",
         alpaca[:160],
-        common_peers
-        | {"four passes, then SFTTrainer": partial(training, door="score first", keep_ratio=0.25, **TUNED)},
-    )
-    yield "4-bit", alpaca[:160], {name: partial(run, four_bit=True) for name, run in common_peers.items()}
-    yield (
-        "every-row",
-        alpaca[:96],
         {
-            "srt, defaults": ours,
-            "srt, reweight": partial(training, door="callback", curation_mode="reweight"),
-            "SFTTrainer, tuned": tuned,
+            "off, all rows": off,
+            "off, a random quarter": partial(off, keep_ratio=0.25),
+            "a curated quarter": partial(ours, keep_ratio=0.25),
+            "four passes, then SFTTrainer": partial(training, door="score first", keep_ratio=0.25, **TUNED),
         },
     )
-    noisy = pools.plant(alpaca[256:640], 0.3, pools.JUNK, pools.source_rows(flags.data, "chinese"), seed=0)
-    evaluated = partial(ours, per_device_train_batch_size=4, evaluate_on=flags.data)  # about one packed row
-    yield (
-        "quality",
-        noisy,
-        {
-            "srt at 0.7": partial(evaluated, keep_ratio=0.7),
-            "srt at 0.5": partial(evaluated, keep_ratio=0.5),
-            "SFTTrainer, tuned": partial(tuned, evaluate_on=flags.data),
-        },
-    )
-    # How many tokens are scored doesn't depend on the weights.
-    yield "tokens", wizardlm[:128], {"srt": partial(ours, shape=SMALL_SHAPE | {"vocab_size": 49152}, max_length=2048)}
     long_rows = [
         pools.row(wizardlm[n]["instruction"], " ".join(row["output"] for row in wizardlm[n : n + 30]))
         for n in range(0, 120, 30)
@@ -87,7 +73,11 @@ def races(flags):
         "max_length": 4096,
         "per_device_train_batch_size": 1,
     }
-    yield "memory", long_rows, {"srt": partial(ours, **wide), "SFTTrainer": partial(sft, **wide)}
+    yield (
+        "memory",
+        long_rows,
+        {"off": partial(off, **wide), "srt": partial(ours, **wide), "SFTTrainer": partial(sft, **wide)},
+    )
 
 
 def alone(run, rows, model):
