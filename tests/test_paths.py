@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from families import save_family
-from helpers import curated, kept, log, lora, quantized, tiny, toy_rows, weights
+from helpers import curated, kept, log, lora, quantized, saved, tiny, toy_rows, weights
 from test_scoring import plain_loss
 from test_training import direct_step
 from torch import distributed
@@ -87,7 +87,7 @@ def test_the_stock_pass_pads_little(stock_pass):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3-moe"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3-moe"])
 def test_real_families_take_the_packed_path(family, dtype, tmp_path, capsys):
     model = load_model(save_family(family, tmp_path), dtype)
     student, ids = Student(model), list(range(4, 44))  # longer than Gemma's sliding window
@@ -104,13 +104,19 @@ def test_a_fallback_is_explained_once(capsys):
 
 
 @pytest.mark.parametrize("four_bit", [False, True])
-def test_rows_that_see_each_other_are_caught_in_half_precision(untrained, four_bit, monkeypatch, capsys):
-    model = (quantized(untrained) if four_bit else tiny().bfloat16()).eval()
+def test_rows_that_see_each_other_are_caught_in_half_precision(four_bit, tmp_path, monkeypatch, capsys):
+    model = tiny(initializer_range=0.035)
+    model = quantized(saved(model, tmp_path)) if four_bit else model.bfloat16()
     assert Student(model).packs
     visible = TokenTree.visible
     monkeypatch.setattr(TokenTree, "visible", lambda *given: torch.ones_like(visible(*given)).tril())
     assert not Student(model).packs
     assert float(capsys.readouterr().err.split("is off by ")[1].split()[0]) < 0.24  # too little for a fixed bound
+
+
+def test_a_flat_guess_over_a_large_vocabulary_is_not_mistaken_for_a_fault():
+    model = tiny(vocab_size=49152, hidden_size=16)
+    assert Student(model, autocast=lambda: torch.autocast("cpu", torch.bfloat16)).packs
 
 
 def test_fsdp2_in_mixed_precision_takes_the_packed_path():

@@ -29,6 +29,7 @@ _Pass = Callable[[list[Query]], list[np.ndarray]]
 _IDLE = Query.of((0,), (0,))
 _PLAIN_PASS_TOKENS = 512  # the plain path builds full logits
 _FULL_ROUNDING, _HALF_ROUNDING = 1e-4, 0.03
+_LAST_BIT_OF_A_LOSS = 2**-4  # in bf16, for one of 8 to 16 nats
 
 
 class Student:
@@ -159,7 +160,8 @@ class Student:
         tolerance = 8 * self.rounding
         if self.rounding == _HALF_ROUNDING:  # one model magnifies rounding a hundred times as much as another
             with self.language_model.get_input_embeddings().register_forward_hook(_nudge):
-                tolerance = min(tolerance, self.rounding + 1.5 * error_of(self._plain_pass))
+                noise = error_of(self._plain_pass)
+            tolerance = min(tolerance, max(_LAST_BIT_OF_A_LOSS, self.rounding + 1.5 * noise))
         if error < tolerance:
             return None
         return f"the packed path is off by {error:.2g} nats a token, where rounding explains {tolerance:.2g}"
