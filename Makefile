@@ -5,11 +5,14 @@ LAUNCH := $(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_pr
 FLOORS := .venv/floors
 FLOOR_TESTS := $(addprefix tests/test_,training.py resume.py models.py merge.py recipes.py recipe_settings.py)
 
-.PHONY: demo test test-floors lint
+.PHONY: demo gpu-check test test-floors lint
 
 demo: .venv/installed
 	$(LAUNCH) recipes/alpaca_7b.py --config recipes/demo.yaml
 	$(BIN)/srt report runs/demo
+
+gpu-check: .venv/installed
+	$(BIN)/python benchmarks/gpu_check.py
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2
