@@ -81,10 +81,10 @@ def kills(data):
     return result | {"same weights": all(first[name].equal(second[name]) for name in first), "same log": len(logs) == 1}
 
 
-def growth(data, sizes=(5000, 100_000)):
+def growth(data, sizes=(5000, 50_000)):
     """A step's milliseconds beside `off`'s, and the peak that Python and NumPy allocate in `train()`."""
     result, rows = {}, Dataset.from_list(short_rows(data))
-    for mode, size, steps in (("off", sizes[0], 200), ("filter", sizes[0], 600), ("filter", sizes[1], 200)):
+    for mode, size, steps in (("off", sizes[0], 200), ("filter", sizes[0], 300), ("filter", sizes[1], 200)):
         pool = rows.select(list(islice(cycle(range(len(rows))), size))).flatten_indices()
         trainer = tiny_trainer(pool, max_steps=steps, curation_mode=mode)
         trainer.add_callback(watch := Stopwatch())
@@ -117,7 +117,7 @@ def logging(data):
 
         return wrapper
 
-    Monitor.add, Monitor._log = timed(Monitor.add), timed(Monitor._log)
+    Monitor.add, Monitor.log = timed(Monitor.add), timed(Monitor.log)
     tiny_trainer(
         short_rows(data), max_steps=40, per_device_train_batch_size=8, logging_steps=1, report_to="wandb"
     ).train()
