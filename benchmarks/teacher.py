@@ -112,8 +112,9 @@ def revising(request):
 
 def both_phases(data, seed, arm):
     """Two calls for each of 64 rows, and 8 steps: online, or as `srt recycle` and then training."""
+    sides = ("original", "rewrite")
     pairs = (
-        [pools.row(*(each[side][name] for name in ("instruction", "output", "input"))) for side in SIDES]
+        [pools.row(*(each[side][name] for name in ("instruction", "output", "input"))) for side in sides]
         for each in real_pools.lines(data / "coachlm_revisions.jsonl")
     )
     rows, held_out = draw(pairs, 64, seed)
@@ -175,7 +176,17 @@ def task_mix(data, seed, _):
     return review(rows, seed, calls=len(rows) // 5)
 
 
-SIDES = ("original", "rewrite")
+def show(name, by_arm):
+    """Each figure's mean, and its value for each seed."""
+    lines = [
+        [arm, figure, f"{fmean(run[figure] for run in runs):.4g}", ", ".join(f"{run[figure]:.4g}" for run in runs)]
+        for arm, runs in by_arm.items()
+        for figure in runs[0]
+        if figure != "verdicts"
+    ]
+    common.table([name, "Figure", "Mean", "By seed"], lines)
+
+
 MIXED_IN = {"no_teacher": 0.0, "random_quarter": 0.25, "every_row": 1.0}  # the share rewritten before training
 ARMS = {
     quarter: [*MIXED_IN, "share_0.5", "share_0.5_accept_all"],
@@ -193,7 +204,8 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     results = common.Results(flags.results / "teacher")
     for name in flags.only:
-        for seed in flags.seeds:
-            for arm in flags.arms or ARMS[measures[name]]:
-                label = f"{name}-{arm}-{seed}"
-                print("RESULT", label, results.measure(label, measures[name], flags.data, seed, arm), flush=True)
+        by_arm = {arm: [] for arm in flags.arms or ARMS[measures[name]]}
+        for seed in flags.seeds:  # the arms of a seed run back to back, under much the same load
+            for arm, runs in by_arm.items():
+                runs.append(results.measure(f"{name}-{arm}-{seed}", measures[name], flags.data, seed, arm))
+        show(name, by_arm)

@@ -221,3 +221,10 @@ def test_the_console_and_the_report_agree_on_late_and_unsent_requests(student, s
 def test_a_pool_too_small_to_calibrate_on_still_takes_corrections(student):
     trainer = trained(ROWS[:4], student, teacher=knowing, **REVIEW)
     assert trained_on(trainer).keys() == {each for each in EVERY_ROW_ONCE if each[0] < 4}
+
+
+def test_a_review_also_mends_the_faults_of_the_last_step(student):
+    rows = [*ROWS[:15], next(row for row in SPOILED if row["spoiled"])]
+    rows = [{name: row[name] for name in ROWS[0]} for row in rows]
+    trainer = trained(rows, student, teacher=knowing, train_sampling_strategy="sequential", **REVIEW)
+    assert [each["reason"] for each in log(trainer) if each["index"] == 15] == ["misaligned", "selected"]

@@ -38,7 +38,10 @@ def taught(student, teacher, rows=ROWS, **options):
 
 
 def batches(trainer):
-    """For each step, how many rewrites and how many originals it trained on."""
+    """For each step, how many rewrites and how many originals it trained on.
+
+    The first may exceed its share, since its own rows are sent, and those found wrong leave room.
+    """
     counts = Counter((each["step"], each["origin"]) for each in kept(trainer))
     return [(counts[step, "rewrite"], counts[step, "original"]) for step in range(1, trainer.state.global_step + 1)]
 
@@ -60,7 +63,7 @@ def assert_no_row_is_twice_in_a_batch(trainer):
 def test_a_share_of_every_batch_is_rewrites(student, share, options):
     teacher = Replaying(seconds=0.02)
     trainer = taught(student, teacher, ROWS[:32], rewrite_share=share, **options)
-    first, *rest = batches(trainer)  # every row of the first window is sent, and found wrong
+    first, *rest = batches(trainer)
     assert first[0] >= 4 * share and set(rest) == {(4 * share, 4 - 4 * share)}
     assert_no_row_is_twice_in_a_batch(trainer)
     assert len(teacher.asked) == len(set(teacher.asked))
@@ -99,7 +102,7 @@ def test_a_small_budget_lasts_the_run_and_its_end_is_announced(student, capsys):
     trainer = taught(student, teacher, rewrite_share=0.5, teacher_max_calls=8)
     asked = [step["teacher"]["asked"] for step in log(trainer, "steps")]
     assert asked[5] <= 5 and asked[-1] == len(teacher.asked) == 8
-    assert {rewrites for rewrites, _ in batches(trainer)} == {2}
+    assert {rewrites for rewrites, _ in batches(trainer)[1:]} == {2}
     uses = Counter(each["index"] for each in kept(trainer) if each["origin"] == "rewrite")
     assert len(uses) == 8 and max(uses.values()) <= 5
     assert capsys.readouterr().err.count("`teacher_max_calls` has run out. Training goes on with the 8 rewrites") == 1
@@ -148,7 +151,7 @@ def test_a_resume_pays_for_nothing_again(student, tmp_path, share, budget):
     time.sleep(0.2)  # for calls in flight to be stored
     (resumed := build()).train(True)
     assert len(teacher.asked) == len(set(teacher.asked)) <= budget
-    assert {rewrites for rewrites, _ in batches(resumed)} == {4 * share}
+    assert {rewrites for rewrites, _ in batches(resumed)[1:]} == {4 * share}
     accepted = Counter(each["index"] for each in log(resumed, "rewrites") if each["verdict"] == "accepted")
     assert set(accepted.values()) == {1} and len(accepted) == min(budget, 32)
 

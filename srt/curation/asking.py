@@ -16,6 +16,8 @@ from srt.selection.decision import Decision
 from srt.selection.selector import Selector
 
 _STEPS_AHEAD = 2  # whose rewrites are asked for while this one trains
+_STEPS_BETWEEN_USES = 4  # of one rewrite
+_MOST_UP_FRONT = 0.4  # of the budget, to allow for that
 _MANY_PASSES = 5
 _WEAK = (Reason.OUTRANKED, Reason.TOO_EASY)  # such a row has no fault, and gets a harder instruction
 
@@ -46,8 +48,6 @@ class Asker:
     def send_rejected(self, decisions: Sequence[Decision], batch: Batch) -> None:
         """Those that `reflect_on` names: faults first, the most doubtful of them first; then the easiest weak rows."""
         window, reasons = batch.window, set(self.options.reflect_on) - {Reason.SUSPECT}
-        if not window.steps_left:
-            return
         named = [each for each in decisions if each.reason in reasons and self.queue.may_ask(each.sample)]
         head_start = 2 * self.options.teacher_concurrency
         for fault in _most_doubtful_first([each for each in named if each.reason not in _WEAK]):
@@ -61,8 +61,6 @@ class Asker:
 
     def hold_suspects(self, batch: Batch) -> None:
         """Send the most doubtful sound rows for review, as far as the budget reaches. They wait for the verdict."""
-        if Reason.SUSPECT not in self.options.reflect_on:
-            return
         for decision in _most_doubtful_first(batch.sound_originals):
             suspect = self.selector.hold(decision)
             if self._is_worth_asking() and not self.queue.was_asked(decision.sample):
@@ -94,14 +92,16 @@ class Asker:
         return self._barren_windows < 2 * window.steps_per_epoch  # that many always hold one whole epoch
 
     def may_pay_for_share(self, batch: Batch) -> bool:
-        """Until there are rewrites for one batch, the pace gives way."""
-        queue, window = self.queue, batch.window
-        if (len(queue.accepted) + queue.rewrites_expected) * batch.usual_row < batch.quota:
-            return queue.calls_committed < self.options.teacher_max_calls
-        return self._is_due(window, window.steps)
+        """The pace gives way at first, since a few rewrites that come up in step after step do more harm than good."""
+        queue, window, budget = self.queue, batch.window, self.options.teacher_max_calls
+        batches = (len(queue.accepted) + queue.rewrites_expected) * batch.usual_row / batch.quota
+        head_start = budget if batches < 1 else _MOST_UP_FRONT * budget if batches < _STEPS_BETWEEN_USES else 0
+        return self._is_due(window, window.steps, head_start)
 
     def _send_sound(self, sound: Sequence[Decision], batch: Batch, most: float) -> None:
-        for decision in _most_doubtful_first([each for each in sound if self.queue.may_ask(each.sample)]):
+        """The longest answers first, since a call on one of those brings the most tokens to learn from."""
+        askable = (each for each in sound if self.queue.may_ask(each.sample))
+        for decision in sorted(askable, key=lambda each: -len(each.sample.response_ids)):
             if most <= 0 or not self._lacks_rewrites(batch):
                 return
             if self._ask_for_better(replace(decision, reason=Reason.OUTRANKED), self.may_pay_for_share(batch)):
@@ -125,7 +125,7 @@ class Asker:
         """A teacher that is away gets one question at a time, to show when it is back."""
         return not (self.queue.is_teacher_away and self.queue.unanswered)
 
-    def _is_due(self, window: Window, steps: int, head_start: int = 0) -> bool:
+    def _is_due(self, window: Window, steps: int, head_start: float = 0) -> bool:
         """Whether another call keeps to a pace that spends the budget evenly, by the last but one of `steps`.
 
         Faults and suspects are paced over the first epoch, in which every row is seen.

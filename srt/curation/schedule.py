@@ -12,7 +12,7 @@ from srt.curation.jobs import Trial
 from srt.curation.queue import RewriteQueue
 from srt.curation.window import Window
 from srt.data.sample import Sample
-from srt.options import CurationOptions
+from srt.options import CurationOptions, Reason
 from srt.selection.decision import Decision
 from srt.selection.selector import Selector
 
@@ -38,6 +38,7 @@ class Schedule:
     ) -> None:
         self.queue, self.options, self.selector = queue, options, selector
         self.asker = Asker(queue, options, selector, ahead)
+        self._reviews = Reason.SUSPECT in options.reflect_on
         self._last_reply = time.monotonic()
         self._has_announced = False
         self._said: set[str] = set()
@@ -59,8 +60,10 @@ class Schedule:
         if not self._has_announced:
             self.asker.announce(self.batch)
             self._has_announced = True
-        self.send_rejected(decisions)
-        self.asker.hold_suspects(self.batch)
+        if self.window.steps_left or self._reviews:
+            self.asker.send_rejected(decisions, self.batch)
+        if self._reviews:
+            self.asker.hold_suspects(self.batch)
 
     def next_errand(self) -> Errand | None:
         """None once the batch is as full as it will get. The teacher is given its work first, to do meanwhile."""
@@ -87,7 +90,9 @@ class Schedule:
         return self.batch.decisions
 
     def send_rejected(self, decisions: Sequence[Decision]) -> None:
-        self.asker.send_rejected(decisions, self.batch)
+        """Those that the step's ranking and training pass have rejected since."""
+        if self.window.steps_left:
+            self.asker.send_rejected(decisions, self.batch)
 
     def _held(self) -> list[Trial]:
         return [trial for trial in self.queue.open.values() if trial.job.holds_row]
@@ -114,8 +119,10 @@ class Schedule:
         return trials
 
     def _awaits_verdicts(self) -> bool:
-        """The teacher may fall one window behind with its reviews, until the last step."""
-        return len(self._held()) > (len(self.window.samples) if self.window.steps_left else 0)
+        """The teacher may fall one window behind with its reviews. The last step waits for every reply."""
+        if self.window.steps_left:
+            return len(self._held()) > len(self.window.samples)
+        return self._reviews and self.queue.unanswered > 0
 
     def _awaits_rewrites(self) -> bool:
         """Where the budget's pace makes reuse certain, what this step has asked for is left to the next."""
