@@ -30,7 +30,7 @@ from srt.scoring.student import Student
 BATCH, HELD_OUT = 8, 64
 MOST_TOKENS = 200  # in a row and in its rewrite, so that a CPU can do the work
 LEAST_TOKENS = 20  # in a new answer. A few of one word would decide the mean over rows
-TUNING_SEEDS = range(100, 200)  # these draw from rows that no other seed does
+TUNING_SEEDS, TUNING_ROWS = range(100, 200), 192  # these draw from rows that no other seed does
 
 tokenizer = cache(common.tokenizer)
 
@@ -55,8 +55,7 @@ def draw(pairs, count, seed):
     rows = [row for row in rows if is_short(row) and is_short(rewritten(row))]
     rows = [row for row in rows if len(tokenizer()(row["new_output"])["input_ids"]) >= LEAST_TOKENS]
     random.Random(0).shuffle(rows)
-    for_tuning = HELD_OUT + count
-    rows = rows[:for_tuning] if seed in TUNING_SEEDS else rows[for_tuning:]
+    rows = rows[:TUNING_ROWS] if seed in TUNING_SEEDS else rows[TUNING_ROWS:]
     return random.Random(seed).sample(rows[HELD_OUT:], count), list(map(rewritten, rows[:HELD_OUT]))
 
 
@@ -111,13 +110,13 @@ def revising(request):
 
 
 def both_phases(data, seed, arm):
-    """Two calls for each of 64 rows, and 8 steps: online, or as `srt recycle` and then training."""
+    """Two calls for each of 32 rows, and 4 steps: online, or as `srt recycle` and then training."""
     sides = ("original", "rewrite")
     pairs = (
         [pools.row(*(each[side][name] for name in ("instruction", "output", "input"))) for side in sides]
         for each in real_pools.lines(data / "coachlm_revisions.jsonl")
     )
-    rows, held_out = draw(pairs, 64, seed)
+    rows, held_out = draw(pairs, 32, seed)
     budget, steps = 2 * len(rows), len(rows) // BATCH
     started, processor = time.monotonic(), time.process_time()
     if arm == "online":
@@ -155,7 +154,7 @@ def review(rows, seed, calls) -> dict:
 
 
 def gsm8k(data, seed, _):
-    """One model's solutions to 60 questions, 24 of them wrong, with a call for every row."""
+    """One model's solutions to 40 questions, 16 of them wrong, with a call for every row."""
     rows = [
         pools.row(each["instruction"], each["output"]) | {"key": each["reference"], "is_wrong": each["label"] == "bad"}
         for each in real_pools.lines(data / "gsm8k_model_solutions.jsonl")
@@ -163,15 +162,15 @@ def gsm8k(data, seed, _):
     ]
     rng, rows = random.Random(seed), [row for row in rows if len(row["instruction"] + row["output"]) < 560]
     wrong, right = ([row for row in rows if row["is_wrong"] == each] for each in (True, False))
-    return review(rng.sample(wrong, 24) + rng.sample(right, 36), seed, calls=60)
+    return review(rng.sample(wrong, 16) + rng.sample(right, 24), seed, calls=40)
 
 
 def task_mix(data, seed, _):
-    """Twenty rows of each of twelve tasks, 30% with another row's answer, and calls for a fifth."""
+    """Fifteen rows of each of twelve tasks, 30% with another row's answer, and calls for a fifth."""
     start = 200 + 20 * (seed % 5) if seed in TUNING_SEEDS else 20 * (seed % 10)
     rows = [
         row | {"key": row["accepted"][0], "is_wrong": row["kind"] == "mislabelled"}
-        for row in real_pools.mislabel(real_pools.tasks(data, start, start + 20), 0.3, seed)
+        for row in real_pools.mislabel(real_pools.tasks(data, start, start + 15), 0.3, seed)
     ]
     return review(rows, seed, calls=len(rows) // 5)
 
