@@ -35,7 +35,7 @@ class Pools:
     def planted(self, source, size, seed, junk=0.0, kinds=pools.JUNK):
         is_chat = source in ("chatml", "system_prompt")
         rows = pools.source_rows(self.data, "alpaca" if is_chat else source)
-        rows = rows[::-1] if self.is_tuning else rows
+        rows = rows if self.is_tuning else rows[len(rows) // 3 :]
         rows = rows[min(seed * size, max(0, len(rows) - size)) :][:size]
         foreign = pools.source_rows(self.data, "alpaca" if source in ("chinese", "korean") else "chinese")
         rows = pools.plant(rows, junk, kinds, foreign, seed)
@@ -47,10 +47,10 @@ class Pools:
         return Dataset.from_list(rows).to_iterable_dataset()
 
     def chats(self, seed):
-        return real_pools.chats(self.data, 2000 + 500 * seed if self.is_tuning else 500 * seed, 300, 0.05, seed)
+        return real_pools.chats(self.data, 500 * seed if self.is_tuning else 2250 + 250 * seed, 300, 0.05, seed)
 
     def minorities(self, seed):
-        start = 100 if self.is_tuning else 24 * seed
+        start = 24 * seed + (0 if self.is_tuning else 130)
         tasks = [row for task in real_pools.MINORITIES for row in real_pools.minority(self.data, task, start, 24)]
         return self.planted("alpaca", 144, seed) + tasks
 

@@ -47,7 +47,8 @@ class Reference:
         self.head_tokens = max(_HEAD_TOKENS, round(_HEAD_BYTES * median(fineness or [0])))
         last_tokens = Counter(ids[stop - 1 : stop] for ids, _, stop in spans)
         usual = [token for token, count in last_tokens.most_common(2) if count >= len(spans) / 10]
-        self.closers = list(dict.fromkeys([*usual, *encoder.text_ids([".", ",", "\n"])]))
+        self.full_stops = [*usual, *encoder.text_ids(["."])]
+        self.closers = list(dict.fromkeys([*self.full_stops, *encoder.text_ids([",", "\n"])]))
         self.first_turns = [turns[0] for turns in self.turns(self.samples)]
         self._by_kind = defaultdict(list)
         for sample, turn in zip(self.samples, self.first_turns, strict=True):

@@ -10,18 +10,19 @@ from statistics import median
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logit, logsumexp
 
 from srt.data.sample import Tokens
 from srt.kernels.tree import Query
 from srt.scoring.degenerate import is_echo, repeated_phrase
-from srt.scoring.reference import Reference
+from srt.scoring.reference import BRIEF, Reference
 from srt.scoring.student import Losses
 from srt.scoring.turns import Turn
 from srt.selection.mixture import Mixture
 
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
 _LEAST_PEERS = 8
+_SECOND_LOOK_TOKENS = 48  # read only where the first tokens look bad
 _PAUSES = (",", ":", "，", "：")  # whatever might follow these, something must
 _UNSPACED_STOPS = ("。", "！", "？")
 _WORD = re.compile(r"[^\W\d_]+")
@@ -55,8 +56,8 @@ class Check:
     recent: Sequence[tuple[int, float]]  # the kind of each recent turn, and this check's evidence on it
     relevance: Mixture | None
 
-    def questions(self, turn: Turn) -> list[Query]:
-        """Further texts that the student must read before `examine`."""
+    def questions(self, turn: Turn, losses: Losses) -> list[Query]:
+        """Texts that the student must read before `examine`. It is asked again until `losses` has them all."""
         return []
 
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
@@ -129,16 +130,28 @@ class Unrelated(Check):
     meaning = "the answer fits its instruction no better than another row's would"
     unit = "nats that the instruction saves on the answer's first tokens"
 
-    def questions(self, turn: Turn) -> list[Query]:
-        return [self.after_blank(turn.head)] if len(turn.losses) >= len(turn.head) else []
+    def questions(self, turn: Turn, losses: Losses) -> list[Query]:
+        """A story or a program may open in a way that would suit any instruction, and only then come to the point."""
+        if len(turn.losses) < len(turn.head):
+            return []
+        first, longer = self.after_blank(turn.head), turn.answer[: turn.opening + _SECOND_LOOK_TOKENS]
+        has_more = turn.is_whole and len(longer) >= len(turn.head) + 16
+        looks_bad = (
+            has_more and first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.1
+        )
+        return [first, self.after_blank(longer)] if looks_bad else [first]
 
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
-        for query in self.questions(turn):
-            saved = float((losses[query] - turn.losses[: len(turn.head)]).clip(-_MOST_HARM).sum())
-            return Finding(
-                self.cause, saved, self.relevance.junk_probability(saved, turn.kind) if self.relevance else 0
-            )
-        return None
+        if not (queries := self.questions(turn, losses)):
+            return None
+        saved = _saved(losses[queries[-1]], turn.losses)
+        head, rest = float(saved[: len(turn.head)].sum()), saved[len(turn.head) :]
+        # A name or a number may be a fact that the student doesn't know, which no instruction can help it with.
+        shift = min((6 - rest.sum()) / 1.5, 1.5) if len(rest) else -1.2 * (turn.kind == BRIEF)
+        return Finding(self.cause, head, float(expit(logit(self._probability(turn, head)) + shift)))
+
+    def _probability(self, turn: Turn, saved: float) -> float:
+        return min(self.relevance.junk_probability(saved, turn.kind), 0.99) if self.relevance else 0.0
 
 
 class Jumbled(Check):
@@ -146,20 +159,20 @@ class Jumbled(Check):
     meaning = "the answer's words are in no order"
     unit = "nats a token that shuffling its words adds"
 
-    def questions(self, turn: Turn) -> list[Query]:
+    def questions(self, turn: Turn, losses: Losses) -> list[Query]:
         own = turn.losses[turn.opening : len(turn.answer)]
         if len(own) < 5 or own.mean() < 4.2:  # text that the student finds this easy has an order
             return []
         encoder = self.reference.encoder
         words = encoder.text_of(turn.answer[turn.opening :][:32]).split()
-        if sum(word.isalpha() and len(word) > 1 for word in words) < max(4, 0.6 * len(words)):  # lists have no order
+        if sum(word.isalpha() and len(word) > 1 for word in words) < max(5, 0.6 * len(words)):  # lists have no order
             return []
         rng = random.Random(0)
         orders = [words, rng.sample(words, len(words)), rng.sample(words, len(words))]
         return [self.after_blank(ids) for ids in encoder.text_ids([" ".join(order) for order in orders])]
 
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
-        if not (queries := self.questions(turn)):
+        if not (queries := self.questions(turn, losses)):
             return None
         as_written, *shuffled = (float(losses[query].mean()) for query in queries)
         added = float(np.mean(shuffled)) - as_written
@@ -171,7 +184,7 @@ class CutOff(Check):
     meaning = "the answer stops in the middle"
     unit = "nats of surprise at the end"
 
-    def questions(self, turn: Turn) -> list[Query]:
+    def questions(self, turn: Turn, losses: Losses) -> list[Query]:
         """A whole sentence that lacks its full stop also ends oddly, but there the student would take a full stop."""
         if self._excess(turn) <= 0 or turn.said.rstrip().endswith(_PAUSES):
             return []
@@ -181,15 +194,17 @@ class CutOff(Check):
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
         if len(turn.losses) <= len(turn.answer):
             return None
-        closing = [-losses[query].sum() for query in self.questions(turn)]
+        closing = [-losses[query].sum() for query in self.questions(turn, losses)]
         margin = min(self._excess(turn), -logsumexp(closing) - 2.8 if closing else np.inf)
         return Finding(self.cause, float(turn.losses[-1]), float(expit(2 * margin)))
 
     def _excess(self, turn: Turn) -> float:
         usual = self.usual(turn)
-        if usual is None or len(turn.losses) <= len(turn.answer) or len(turn.answer) < 5:
+        is_one_word = turn.said.isascii() and " " not in turn.said.strip()
+        is_closed = turn.answer[-1:] in self.reference.full_stops
+        if usual is None or len(turn.losses) <= len(turn.answer) or len(turn.answer) < 3 or is_one_word or is_closed:
             return -np.inf
-        return float(turn.losses[-1]) - usual - 4.0
+        return float(turn.losses[-1]) - usual - 6.0
 
 
 class RunsOn(Check):
@@ -197,27 +212,39 @@ class RunsOn(Check):
     meaning = "the answer runs on into other text"
     unit = "nats that all before saves on the text after its most surprising break"
 
-    def questions(self, turn: Turn) -> list[Query]:
-        return list(self._breaks(turn).values())
+    def questions(self, turn: Turn, losses: Losses) -> list[Query]:
+        return [query for place in self._breaks(turn) for query in self._looks(turn, place, losses)]
 
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
-        savings = []
-        for place, query in self._breaks(turn).items():
-            afresh = losses[query]
-            savings.append(float((afresh - turn.losses[place : place + len(afresh)]).sum()))
-        if not savings:
-            return None
-        least = np.clip(0.37 * (self.usual(turn) or np.inf), 4.0, 9.6)  # a sound answer saves about 25
-        return Finding(self.cause, min(savings), float(expit(least - min(savings))))
+        findings = []
+        for place in self._breaks(turn):
+            looks = self._looks(turn, place, losses)
+            margin = min(self._margin(turn, place, losses[query]) for query in looks)
+            findings.append(Finding(self.cause, self._saved(turn, place, losses[looks[0]]), float(expit(margin))))
+        return max(findings, key=lambda each: (each.probability, -each.evidence), default=None)
 
-    def _breaks(self, turn: Turn) -> dict[int, Query]:
-        """The most surprising places where a sentence may start, each with the text from there as a new answer."""
+    def _looks(self, turn: Turn, place: int, losses: Losses) -> list[Query]:
+        """The text after a break, as if it were a new answer. Sound text soon leans on what came before it again."""
+        first, longer = (
+            self.after_blank(turn.answer[place : place + tokens])
+            for tokens in (self.reference.head_tokens, max(self.reference.head_tokens, _SECOND_LOOK_TOKENS))
+        )
+        return [first, longer] if first in losses and self._margin(turn, place, losses[first]) > -1 else [first]
+
+    def _saved(self, turn: Turn, place: int, afresh: np.ndarray) -> float:
+        return float((afresh - turn.losses[place : place + len(afresh)]).sum())
+
+    def _margin(self, turn: Turn, place: int, afresh: np.ndarray) -> float:
+        least = np.clip(0.3 * (self.usual(turn) or np.inf), 4.0, 7.0)  # a sound answer saves about 25
+        return float(least + 0.1 * max(0, len(afresh) - self.reference.head_tokens) - self._saved(turn, place, afresh))
+
+    def _breaks(self, turn: Turn) -> list[int]:
+        """The most surprising places where a sentence may start."""
         if not turn.is_whole or not turn.said or len(turn.answer) < 7:
-            return {}
+            return []
         surprise = np.correlate(turn.surprise, [1, 0.5, 0.5])[:-2]
         ranked = (place for place in np.argsort(-surprise).tolist() if place > turn.opening and surprise[place] > 2)
-        places = islice((place for place in ranked if self._may_start(turn.answer, place)), 3)
-        return {place: self.after_blank(turn.answer[place : place + self.reference.head_tokens]) for place in places}
+        return list(islice((place for place in ranked if self._may_start(turn.answer, place)), 3))
 
     def _may_start(self, answer: Tokens, place: int) -> bool:
         text_of = self.reference.encoder.text_of
@@ -228,6 +255,10 @@ class RunsOn(Check):
 
 
 CHECKS: tuple[type[Check], ...] = (Echo, Loop, Unrelated, Jumbled, CutOff, RunsOn)  # the first to object is the cause
+
+
+def _saved(without_context: np.ndarray, with_context: np.ndarray) -> np.ndarray:
+    return (without_context - with_context[: len(without_context)]).clip(-_MOST_HARM)
 
 
 def _share_copied(text: str, other: str) -> float:

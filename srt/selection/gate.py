@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, compress
 from typing import NamedTuple
 
 from srt.scoring.neighbours import MIXED
@@ -81,10 +82,14 @@ class Gate:
 
     def inspect(self, rows: Sequence[Sequence[Turn]], student: Student) -> list[Inspection]:
         """Apply each check to as much of each row as has been read."""
-        questions = (
-            each for turns in rows for turn in turns for check in self.checks for each in check.questions(turn)
-        )
-        self.losses |= student.losses([question for question in questions if question not in self.losses])
+        asking = [(check, turn) for turns in rows for turn in turns for check in self.checks]
+        while asking:
+            questions = [
+                [each for each in check.questions(turn, self.losses) if each not in self.losses]
+                for check, turn in asking
+            ]
+            self.losses |= student.losses(list(chain(*questions)))
+            asking = list(compress(asking, questions))
         return [Inspection(tuple(self._observations(turns))) for turns in rows]
 
     def admits_rewrite(self, inspection: Inspection, corrects: bool) -> bool:
