@@ -50,7 +50,7 @@ class Pools:
         return real_pools.chats(self.data, 500 * seed if self.is_tuning else 2250 + 250 * seed, 300, 0.05, seed)
 
     def minorities(self, seed):
-        start = 24 * seed + (0 if self.is_tuning else 130)
+        start = 24 * seed + (0 if self.is_tuning else 128)
         tasks = [row for task in real_pools.MINORITIES for row in real_pools.minority(self.data, task, start, 24)]
         return self.planted("alpaca", 144, seed) + tasks
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 from itertools import islice
 from statistics import median
 from typing import ClassVar, NamedTuple
@@ -71,6 +72,10 @@ class Check:
                 return median(peers[-64:])
         return None
 
+    def strictness(self, plain_cases: int) -> float:
+        """From 0 to 1. Where plain cases of a fault are common, a doubtful case is likely to be one too."""
+        return float(np.clip((plain_cases / (len(self.recent) + 20) - 0.01) / 0.025, 0, 1))
+
     def after_blank(self, tokens: Tokens) -> Query:
         return Query.of(self.reference.blank, tokens)
 
@@ -136,10 +141,8 @@ class Unrelated(Check):
             return []
         first, longer = self.after_blank(turn.head), turn.answer[: turn.opening + _SECOND_LOOK_TOKENS]
         has_more = turn.is_whole and len(longer) >= len(turn.head) + 16
-        looks_bad = (
-            has_more and first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.1
-        )
-        return [first, self.after_blank(longer)] if looks_bad else [first]
+        looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.1
+        return [first, self.after_blank(longer)] if has_more and looks_bad else [first]
 
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
         if not (queries := self.questions(turn, losses)):
@@ -195,8 +198,13 @@ class CutOff(Check):
         if len(turn.losses) <= len(turn.answer):
             return None
         closing = [-losses[query].sum() for query in self.questions(turn, losses)]
-        margin = min(self._excess(turn), -logsumexp(closing) - 2.8 if closing else np.inf)
+        margin = min(self._excess(turn), -logsumexp(closing) - 2.8 + 0.7 * self._strictness if closing else np.inf)
         return Finding(self.cause, float(turn.losses[-1]), float(expit(2 * margin)))
+
+    @cached_property
+    def _strictness(self) -> float:
+        values = np.array([value for _, value in self.recent] or [0.0])
+        return self.strictness(int((values > np.median(values) + 9).sum()))
 
     def _excess(self, turn: Turn) -> float:
         usual = self.usual(turn)
@@ -204,7 +212,7 @@ class CutOff(Check):
         is_closed = turn.answer[-1:] in self.reference.full_stops
         if usual is None or len(turn.losses) <= len(turn.answer) or len(turn.answer) < 3 or is_one_word or is_closed:
             return -np.inf
-        return float(turn.losses[-1]) - usual - 6.0
+        return float(turn.losses[-1]) - usual - 6.5 + 2.5 * self._strictness
 
 
 class RunsOn(Check):
@@ -235,16 +243,21 @@ class RunsOn(Check):
         return float((afresh - turn.losses[place : place + len(afresh)]).sum())
 
     def _margin(self, turn: Turn, place: int, afresh: np.ndarray) -> float:
-        least = np.clip(0.3 * (self.usual(turn) or np.inf), 4.0, 7.0)  # a sound answer saves about 25
+        least = np.clip(0.26 * (self.usual(turn) or np.inf), 3.5, 6.5) * (1 + 0.6 * self._strictness)  # of about 25
         return float(least + 0.1 * max(0, len(afresh) - self.reference.head_tokens) - self._saved(turn, place, afresh))
+
+    @cached_property
+    def _strictness(self) -> float:
+        return self.strictness(sum(value < 0 for _, value in self.recent))
 
     def _breaks(self, turn: Turn) -> list[int]:
         """The most surprising places where a sentence may start."""
         if not turn.is_whole or not turn.said or len(turn.answer) < 7:
             return []
         surprise = np.correlate(turn.surprise, [1, 0.5, 0.5])[:-2]
+        most = 3 + round(2 * self._strictness)
         ranked = (place for place in np.argsort(-surprise).tolist() if place > turn.opening and surprise[place] > 2)
-        return list(islice((place for place in ranked if self._may_start(turn.answer, place)), 3))
+        return list(islice((place for place in ranked if self._may_start(turn.answer, place)), most))
 
     def _may_start(self, answer: Tokens, place: int) -> bool:
         text_of = self.reference.encoder.text_of

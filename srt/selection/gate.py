@@ -84,10 +84,8 @@ class Gate:
         """Apply each check to as much of each row as has been read."""
         asking = [(check, turn) for turns in rows for turn in turns for check in self.checks]
         while asking:
-            questions = [
-                [each for each in check.questions(turn, self.losses) if each not in self.losses]
-                for check, turn in asking
-            ]
+            wanted = (check.questions(turn, self.losses) for check, turn in asking)
+            questions = [[query for query in queries if query not in self.losses] for queries in wanted]
             self.losses |= student.losses(list(chain(*questions)))
             asking = list(compress(asking, questions))
         return [Inspection(tuple(self._observations(turns))) for turns in rows]
