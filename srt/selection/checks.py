@@ -198,7 +198,11 @@ class CutOff(Check):
         if len(turn.losses) <= len(turn.answer):
             return None
         closing = [-losses[query].sum() for query in self.questions(turn, losses)]
-        margin = min(self._excess(turn), -logsumexp(closing) - 2.8 + 0.7 * self._strictness if closing else np.inf)
+        excess, unclosable = (
+            self._excess(turn),
+            (-logsumexp(closing) - 2.8 + 0.7 * self._strictness if closing else 3.0),
+        )
+        margin = min(excess, unclosable, excess + unclosable - 4.5 + 2.5 * self._strictness)
         return Finding(self.cause, float(turn.losses[-1]), float(expit(2 * margin)))
 
     @cached_property
@@ -212,7 +216,7 @@ class CutOff(Check):
         is_closed = turn.answer[-1:] in self.reference.full_stops
         if usual is None or len(turn.losses) <= len(turn.answer) or len(turn.answer) < 3 or is_one_word or is_closed:
             return -np.inf
-        return float(turn.losses[-1]) - usual - 6.5 + 2.5 * self._strictness
+        return float(turn.losses[-1]) - usual - 3.0
 
 
 class RunsOn(Check):
