@@ -9,7 +9,7 @@ from scipy.stats import mannwhitneyu
 
 import srt
 
-ROWS = {"HuggingFaceTB/SmolLM2-135M": 200, "HuggingFaceTB/SmolLM2-1.7B-Instruct": 100}
+ROWS = {"HuggingFaceTB/SmolLM2-135M": 200, "HuggingFaceTB/SmolLM2-1.7B-Instruct": 80}
 
 
 def auroc(data, source, model):

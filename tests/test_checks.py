@@ -26,10 +26,11 @@ def real_run():
     first = turns("What do bees make?", "The train to the coast leaves from platform four at a quarter past nine.")
     rows = [*chats(DEMO), {"messages": first + turns(DEMO[2]["instruction"], DEMO[2]["output"])}]
     args = SRTConfig(**settings(per_device_train_batch_size=16, optim="adamw_torch", learning_rate=3e-4))
+    args.train_sampling_strategy = "sequential"  # backwards: a base model must first learn where answers end
     args.model_init_kwargs = {"dtype": "float32"}
-    trainer = SRTTrainer("HuggingFaceTB/SmolLM2-135M", args, train_dataset=rows, peft_config=lora())
+    trainer = SRTTrainer("HuggingFaceTB/SmolLM2-135M", args, train_dataset=rows[::-1], peft_config=lora())
     trainer.train()
-    return {each["index"]: each for each in log(trainer)}
+    return {len(DEMO) - each["index"]: each for each in log(trainer)}
 
 
 def test_each_fault_is_found_and_named(real_run):

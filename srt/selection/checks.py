@@ -198,10 +198,8 @@ class CutOff(Check):
         if len(turn.losses) <= len(turn.answer):
             return None
         closing = [-losses[query].sum() for query in self.questions(turn, losses)]
-        excess, unclosable = (
-            self._excess(turn),
-            (-logsumexp(closing) - 2.8 + 0.7 * self._strictness if closing else 3.0),
-        )
+        excess = self._excess(turn)
+        unclosable = -logsumexp(closing) - 2.8 + 0.7 * self._strictness if closing else 3.0
         margin = min(excess, unclosable, excess + unclosable - 4.5 + 2.5 * self._strictness)
         return Finding(self.cause, float(turn.losses[-1]), float(expit(2 * margin)))
 
