@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 from datasets import Dataset
 from helpers import ROOT, chats, kept, log, lora, read_lines, settings, tokenizer, toy_rows, trained, turns
@@ -12,7 +13,7 @@ from srt.data.files import load_data
 from srt.data.survey import encoder_for
 from srt.options import ColumnOptions
 from srt.scoring.reference import Reference
-from srt.selection.checks import Echo, Loop
+from srt.selection.checks import Echo, Loop, RunsOn
 from srt.selection.repeats import Repeats
 
 DEMO = read_lines(ROOT / "recipes/demo_data.jsonl")
@@ -89,6 +90,18 @@ def test_a_task_that_copies_is_no_echo(make):
 )
 def test_only_empty_repetition_is_a_loop(instruction, answer, is_fault):
     assert objections(Loop, pairs((instruction, answer))) == [is_fault]
+
+
+@pytest.mark.parametrize("is_the_form", [False, True])
+def test_a_last_line_that_all_rows_have_is_no_break(is_the_form):
+    ends = ["\nResult: 42" if is_the_form or not place else "" for place in range(20)]
+    reference = reference_of(
+        [row | {"output": row["output"] + end} for row, end in zip(toy_rows(20), ends, strict=True)]
+    )
+    turn = reference.first_turns[0]
+    predictions = np.zeros((2, len(turn.answer)))
+    predictions[0, -len(reference.encoder.text_ids(ends)[0])] = 2.5
+    assert bool(RunsOn(reference, (), None).questions(turn.read(predictions), {})) != is_the_form
 
 
 def test_each_task_is_a_kind_of_its_own():

@@ -23,6 +23,7 @@ from srt.selection.mixture import Mixture
 
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
 _LEAST_PEERS = 8
+_LAST_LINE_TOKENS = 16
 _SECOND_LOOK_TOKENS = 48  # read only where the first tokens look bad
 _PAUSES = (",", ":", "，", "：")  # whatever might follow these, something must
 _UNSPACED_STOPS = ("。", "！", "？")
@@ -259,7 +260,17 @@ class RunsOn(Check):
         surprise = np.correlate(turn.surprise, [1, 0.5, 0.5])[:-2]
         most = 3 + round(2 * self._strictness)
         ranked = (place for place in np.argsort(-surprise).tolist() if place > turn.opening and surprise[place] > 2)
-        return list(islice((place for place in ranked if self._may_start(turn.answer, place)), most))
+        places = (place for place in ranked if self._may_start(turn.answer, place) and not self._is_form(turn, place))
+        return list(islice(places, most))
+
+    def _is_form(self, turn: Turn, place: int) -> bool:
+        """Whether most rows like this one end with the same mark, such as a line that gives the result."""
+        if place < len(turn.answer) - _LAST_LINE_TOKENS:
+            return False
+        marks = _triples(turn.answer[place - 1 : place + 3])
+        nearest = self.reference.neighbours.nearest(turn.instruction, 10)
+        endings = [self.reference.first_turns[other].answer[-_LAST_LINE_TOKENS:] for other, _ in nearest]
+        return 2 * sum(bool(marks & _triples(ending)) for ending in endings) > len(endings)
 
     def _may_start(self, answer: Tokens, place: int) -> bool:
         text_of = self.reference.encoder.text_of
@@ -270,6 +281,10 @@ class RunsOn(Check):
 
 
 CHECKS: tuple[type[Check], ...] = (Echo, Loop, Unrelated, Jumbled, CutOff, RunsOn)  # the first to object is the cause
+
+
+def _triples(tokens: Tokens) -> set[Tokens]:
+    return {tokens[start : start + 3] for start in range(len(tokens) - 2)}
 
 
 def _saved(without_context: np.ndarray, with_context: np.ndarray) -> np.ndarray:
