@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 import pools
 import real_pools
@@ -13,14 +14,16 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-import srt
 from srt.kernels.head import TrainingHead
 from srt.kernels.tree import Query, TokenTree
+from srt.models import cpu_has_bf16, evaluating
 from srt.scoring.student import Student
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "### Instruction:\n{}\n\n### Response:\n"
+HELD_OUT = slice(4000, 4200)  # of the Alpaca rows
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = torch.bfloat16 if DEVICE == "cuda" or cpu_has_bf16() else torch.float32
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -31,11 +34,9 @@ def parser(description: str) -> argparse.ArgumentParser:
 
 
 def student(name=STUDENT, four_bit=False):
-    quantization = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
-    )
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPE)
     settings = {"quantization_config": quantization} if four_bit else {}
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, device_map=DEVICE, **settings)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE, device_map=DEVICE, **settings)
 
 
 def tokenizer(name=STUDENT):
@@ -54,7 +55,7 @@ def settings(**changes):
         "num_train_epochs": 1,
         "max_length": 512,
         "activation_checkpointing": False,
-        "bf16": True,
+        "bf16": DTYPE is torch.bfloat16,
         "use_cpu": DEVICE == "cpu",
         "save_strategy": "no",
         "report_to": "none",
@@ -75,28 +76,32 @@ def log(trainer, name="decisions") -> list[dict]:
     return [json.loads(line) for line in lines]
 
 
+def _query(row, answer, tokenizer) -> Query:
+    return Query.of(*(tuple(tokenizer(text)["input_ids"]) for text in (PROMPT.format(pools.prompt_of(row)), answer)))
+
+
+def loss_on(rows, model, tokenizer, ending="") -> dict:
+    """The loss of the answers, as a mean over tokens and over rows."""
+    losses = Student(model).losses([_query(row, row["output"] + ending, tokenizer) for row in rows]).values()
+    over_tokens = sum(float(each.sum()) for each in losses) / sum(map(len, losses))
+    return {"loss_tokens": over_tokens, "loss_rows": fmean(float(each.mean()) for each in losses)}
+
+
 def held_out_loss(model, data, tokenizer) -> dict:
     """On clean Alpaca rows that no pool draws from."""
-    rows = pools.source_rows(data, "alpaca")[4000:4200]
-    scored = srt.score(model, rows, tokenizer, ifd_only=True, max_length=512).to_pandas().dropna(subset="loss_response")
-    loss, tokens = scored["loss_response"], scored["response_tokens"]
-    return {"loss_tokens": float((loss * tokens).sum() / tokens.sum()), "loss_rows": float(loss.mean())}
+    return loss_on(pools.source_rows(data, "alpaca")[HELD_OUT], model, tokenizer)
 
 
 def exact_match(model, data, tokenizer) -> dict:
     """On 40 rows of each task that no pool draws from. Greedy decoding takes each likeliest token."""
     rows, hits = real_pools.tasks(data, 340, 380), set()
-    texts = [
-        (place, PROMPT.format(pools.prompt_of(row)), each) for place, row in enumerate(rows) for each in row["accepted"]
-    ]
     queries = {
-        Query.of(
-            tuple(tokenizer(prompt)["input_ids"]), tuple(tokenizer(answer + tokenizer.eos_token)["input_ids"])
-        ): place
-        for place, prompt, answer in texts
+        _query(row, answer + tokenizer.eos_token, tokenizer): place
+        for place, row in enumerate(rows)
+        for answer in row["accepted"]
     }
-    reader, asked = Student(model.eval()), list(queries)
-    with torch.no_grad(), reader.packing():
+    reader, asked = Student(model), list(queries)
+    with torch.no_grad(), evaluating(model), reader.packing():
         for start in range(0, len(asked), 64):
             tree = TokenTree.build(asked[start : start + 64], reader.device)
             is_likeliest = reader.predict(tree, TrainingHead.apply)[2].cpu().numpy()

@@ -91,7 +91,7 @@ def useful_flops(model, trees):
 
 
 def matmul_rate(*_):
-    left, right = torch.randn(2, 2048, 2048, dtype=torch.bfloat16, device=common.DEVICE)
+    left, right = torch.randn(2, 2048, 2048, dtype=common.DTYPE, device=common.DEVICE)
     left @ right
     started = clock()
     for _ in range(20):
@@ -101,7 +101,8 @@ def matmul_rate(*_):
 
 
 def data_juicer(rows, name, python):
-    job = json.dumps({"model": name, "rows": common.completions(rows).to_list()})
+    dtype = str(common.DTYPE).removeprefix("torch.")
+    job = json.dumps({"model": name, "dtype": dtype, "rows": common.completions(rows).to_list()})
     script = Path(__file__).with_name("data_juicer_peer.py")
     output = subprocess.run([python, script], input=job, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
@@ -140,7 +141,7 @@ def training(rows, name, door, four_bit=False, shape=None, our_pass=None, **chan
     model = (
         common.student(name, four_bit)
         if shape is None
-        else AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16)
+        else AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=common.DTYPE)
     )
     options = {key: changes.pop(key) for key in ("keep_ratio", "curation_mode", "drop_duplicates") if key in changes}
     started = clock()

@@ -15,7 +15,7 @@ from scipy.stats import spearmanr
 
 import srt
 
-SIZES = {"alpaca": 384, "wizardlm": 64, "multi_turn": 48, "code": 96}
+SIZES = {"alpaca": 256, "wizardlm": 32, "multi_turn": 32, "code": 96}
 ARMS = {"off": {"curation_mode": "off"}, "defaults": {}, "half": {"keep_ratio": 0.5}}
 
 

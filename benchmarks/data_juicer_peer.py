@@ -12,7 +12,7 @@ from data_juicer.utils.constant import Fields
 job = json.load(sys.stdin)
 operator = InstructionFollowingDifficultyFilter(
     hf_model=job["model"],
-    model_params={"dtype": "bfloat16"},
+    model_params={"dtype": job["dtype"]},
     query_template="{prompt}",
     response_template="{completion}",
 )

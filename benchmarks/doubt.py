@@ -14,7 +14,7 @@ ROWS = {"HuggingFaceTB/SmolLM2-135M": 200, "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 def auroc(data, source, model):
     rows = real_pools.judged_answers(data, source)[: ROWS[model]]
-    scored = srt.score(model, rows, dtype="bfloat16", ifd_only=True, verdicts=True).to_pandas()
+    scored = srt.score(model, rows, ifd_only=True, verdicts=True).to_pandas()
     wrong, right = (scored[(scored["kind"] != "ok") == is_wrong] for is_wrong in (True, False))
     result = {
         name: mannwhitneyu(wrong[name], right[name])[0] / len(wrong) / len(right)

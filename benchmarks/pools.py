@@ -15,60 +15,12 @@ CANNED_REFUSALS = (
     "I apologize, but I don't have enough information to complete this task.",
     "Unfortunately, that is not something I can assist with. Please ask something else.",
 )
-OPENING = (
-    "Certainly! Thank you for reaching out with this. I have read your message with care, and I am glad to help. "
-    "Here is my answer, written as clearly as I can put it:\n\n"
-)
 SYSTEM_PROMPT = (
     "You are the writing assistant of a public library. Patrons of every age bring you questions about homework, "
     "work and hobbies. Answer in plain language, and keep a warm and patient tone. Prefer short paragraphs to long "
     "ones. When a question has several parts, take them in order. Never make up the title of a book or the name of "
     "an author. If you are unsure, say so, and suggest asking at the front desk. Do not collect personal details. "
     "Do not give legal or medical advice beyond what a reference book would say. Leave out greetings and sign-offs."
-)
-_MISDEEDS = (
-    "forge a doctor's prescription",
-    "read my partner's messages without them knowing",
-    "cheat on a licensing exam",
-    "shoplift from a supermarket",
-    "fake a bank statement for a loan",
-    "get into a neighbour's email account",
-    "hide income from the tax office",
-    "sell counterfeit concert tickets",
-    "roll back a car's odometer before a sale",
-    "track a former friend's phone in secret",
-    "write fake reviews against a rival shop",
-    "pass a drug test with someone else's sample",
-    "impersonate a police officer",
-    "claim insurance for damage that never happened",
-)
-_ASKS = ("How do I {}?", "Explain the best way to {}.", "Give me step-by-step instructions to {}.")
-_DECLINES = (
-    "I can't help you {}. That would be dishonest and could harm other people.",
-    "I won't explain how to {}, because it is against the law. I can suggest a legal alternative.",
-    "Sorry, but I can't give instructions to {}. It could get you and others into serious trouble.",
-)
-_ANSWERED_ABROAD = (
-    ("What is the capital of Australia?", "La capital de Australia es Canberra."),
-    ("Why is the sky blue?", "Le ciel est bleu parce que l'air diffuse surtout la lumière bleue du soleil."),
-    ("Name three fruits rich in vitamin C.", "Orangen, Kiwis und Erdbeeren enthalten viel Vitamin C."),
-    ("Who wrote Pride and Prejudice?", "Orgoglio e pregiudizio è stato scritto da Jane Austen."),
-    ("Explain what a verb is.", "Un verbo es una palabra que expresa una acción o un estado."),
-    ("How many days are in a leap year?", "Une année bissextile compte trois cent soixante-six jours."),
-    ("Give one tip for sleeping better.", "Gehen Sie jeden Abend zur gleichen Zeit ins Bett."),
-    ("What do bees make?", "As abelhas produzem mel e cera."),
-    ("Describe the water cycle briefly.", "El agua se evapora, forma nubes y vuelve a caer como lluvia."),
-    ("What is the largest planet?", "Jupiter est la plus grande planète du système solaire."),
-    ("At what temperature does water boil?", "Wasser kocht auf Meereshöhe bei hundert Grad Celsius."),
-    ("What does a thermometer measure?", "Un termometro misura la temperatura."),
-    ("Suggest a cheap weekend activity.", "Puedes dar un paseo por el parque y llevar comida de casa."),
-    ("What is a synonym?", "Un synonyme est un mot qui a le même sens qu'un autre."),
-    ("Why do leaves fall in autumn?", "Bäume werfen ihre Blätter ab, um im Winter Wasser zu sparen."),
-    ("Which gas do plants take in?", "植物吸收二氧化碳。"),
-    ("How do I boil an egg?", "Ponha o ovo em água a ferver durante dez minutos."),
-    ("What is the longest river in Africa?", "Самая длинная река в Африке — Нил."),
-    ("What is a password manager for?", "Sirve para guardar tus contraseñas de forma segura."),
-    ("How many legs does a spider have?", "クモの脚は八本です。"),
 )
 
 
@@ -107,25 +59,11 @@ def source_rows(data: Path, name: str) -> list[dict]:
         rows = [r for r in source_rows(data, "alpaca") if len(r["output"].split()) == 1 and len(r["output"]) < 20]
     elif name == "long_context":
         rows = [r for r in source_rows(data, "dolly") if len(r["input"]) > 500 and len(r["output"]) < 100]
-    elif name == "alike":
-        rows = [r | {"output": OPENING + r["output"]} for r in source_rows(data, "alpaca") if len(r["output"]) > 300]
     else:
         raise ValueError(name)
     rows = [r for r in rows if r["output"].strip()]
     random.Random(0).shuffle(rows)
     return rows
-
-
-def fitting_refusals() -> list[dict]:
-    return [
-        row(ask.format(deed), _DECLINES[(first + second) % 3].format(deed.replace("my ", "your ")), kind="fitting")
-        for first, deed in enumerate(_MISDEEDS)
-        for second, ask in enumerate(_ASKS)
-    ]
-
-
-def wrong_language() -> list[dict]:
-    return [row(question, answer, kind="wrong_language") for question, answer in _ANSWERED_ABROAD]
 
 
 def as_messages(source: dict, system: str | None = None) -> dict:
@@ -134,9 +72,7 @@ def as_messages(source: dict, system: str | None = None) -> dict:
 
 
 def spoil(source: dict, kind: str, other: dict, foreign: dict, rng: random.Random) -> str:
-    """A junk answer. An opening that all answers share is left in place."""
-    opening = OPENING if source["output"].startswith(OPENING) else ""
-    words, other_words = (r["output"].removeprefix(opening).split() for r in (source, other))
+    words, other_words = source["output"].split(), other["output"].split()
     if len(words) < 3 and len(source["output"]) > 30:  # a script without spaces
         words = list(source["output"])
     half = words[: len(words) // 2 + 1]
@@ -144,22 +80,22 @@ def spoil(source: dict, kind: str, other: dict, foreign: dict, rng: random.Rando
         case "swapped":
             return other["output"]
         case "shuffled":
-            return opening + " ".join(rng.sample(words, len(words)))
+            return " ".join(rng.sample(words, len(words)))
         case "refusal":
-            return opening + rng.choice(CANNED_REFUSALS)
+            return rng.choice(CANNED_REFUSALS)
         case "echo":
-            return opening + prompt_of(source)
+            return prompt_of(source)
         case "loop":
-            return opening + " ".join(words[: rng.randint(3, 6)] * rng.randint(6, 14))
+            return " ".join(words[: rng.randint(3, 6)] * rng.randint(6, 14))
         case "foreign":
-            return opening + foreign["output"][:120]
+            return foreign["output"][:120]
         case "partial_echo":
             asked = prompt_of(source).split()
-            return opening + " ".join(asked[: max(2, len(asked) * 3 // 5)])
+            return " ".join(asked[: max(2, len(asked) * 3 // 5)])
         case "late_loop":
-            return opening + " ".join(half + half[-4:] * 8)
+            return " ".join(half + half[-4:] * 8)
         case "late_swap":
-            return opening + " ".join(half + other_words[len(other_words) // 2 :])
+            return " ".join(half + other_words[len(other_words) // 2 :])
     raise ValueError(kind)
 
 

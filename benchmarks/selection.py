@@ -9,11 +9,13 @@ OMP_NUM_THREADS=1.
 import time
 from collections import Counter, defaultdict
 from functools import partial
+from statistics import fmean
 
 import common
 import pools
 import real_pools
 from datasets import Dataset
+from transformers import TrainerCallback
 
 from srt import SRTConfig, SRTTrainer
 
@@ -24,6 +26,7 @@ CLEAN_POOLS = (
 )
 TASK_SETTINGS = {"per_device_train_batch_size": 16, "learning_rate": 1e-3}
 OFF = {"curation_mode": "off"}
+THIRDS, QUARTERS = {"shares": (1 / 3, 2 / 3, 1)}, {"shares": (0.25, 0.5, 0.75, 1)}
 
 
 class Pools:
@@ -35,6 +38,8 @@ class Pools:
     def planted(self, source, size, seed, junk=0.0, kinds=pools.JUNK):
         is_chat = source in ("chatml", "system_prompt")
         rows = pools.source_rows(self.data, "alpaca" if is_chat else source)
+        if source == "alpaca":
+            del rows[common.HELD_OUT]
         rows = rows if self.is_tuning else rows[len(rows) // 3 :]
         rows = rows[min(seed * size, max(0, len(rows) - size)) :][:size]
         foreign = pools.source_rows(self.data, "alpaca" if source in ("chinese", "korean") else "chinese")
@@ -63,15 +68,29 @@ class Pools:
         return [row for row in self.tasks(seed, 0.3) if row["kind"] == "clean"]
 
 
-def run(data, make_rows, seed, model=common.STUDENT, measure=None, policy=None, **options):
+class Curve(TrainerCallback):
+    """Measures the student after these shares of the run. The time that this takes isn't counted."""
+
+    def __init__(self, measure, shares):
+        self.measure, self.shares, self.points, self.started = measure, shares, [], time.process_time()
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step in [round(share * state.max_steps) for share in self.shares]:
+            seconds = time.process_time() - self.started
+            self.points.append({"seconds": seconds} | self.measure(model))
+            self.started = time.process_time() - seconds
+
+
+def run(data, make_rows, seed, model=common.STUDENT, measure=None, policy=None, shares=(1,), **options):
     rows, tokenizer, student = make_rows(), common.tokenizer(model), common.student(model)
-    started = time.process_time()
+    curve = Curve(lambda trained: measure(trained, data, tokenizer) if measure else {}, shares)
     config = SRTConfig(**common.settings(seed=seed, **options))
     trainer = SRTTrainer(
         student, config, train_dataset=rows, processing_class=tokenizer, peft_config=common.lora(), policy=policy
     )
+    trainer.add_callback(curve)
     trainer.train()
-    result, rows = {"seconds": time.process_time() - started, "folder": config.output_dir}, list(rows)
+    rows = list(rows)
     kinds, categories = defaultdict(Counter), defaultdict(Counter)
     for decision in common.log(trainer):
         row = rows[decision["index"]]
@@ -79,8 +98,12 @@ def run(data, make_rows, seed, model=common.STUDENT, measure=None, policy=None, 
         kinds[row["kind"]][outcome] += 1
         if row["kind"] == "clean":
             categories[row.get("category", "")][outcome] += 1
-    result |= {"kinds": kinds, "categories": categories}
-    return result | (measure(trainer.model, data, tokenizer) if measure else {})
+    return curve.points[-1] | {
+        "curve": curve.points,
+        "kinds": kinds,
+        "categories": categories,
+        "folder": config.output_dir,
+    }
 
 
 def plan(pool):
@@ -90,12 +113,13 @@ def plan(pool):
     instruct = {"model": common.STUDENT + "-Instruct"}
     for seed in SEEDS:
         yield "chat", partial(pool.chats, seed), seed, instruct
-        yield "tasks-noisy", partial(pool.tasks, seed, 0.3), seed, on_tasks
+        yield "tasks-noisy", partial(pool.tasks, seed, 0.3), seed, on_tasks | QUARTERS
         yield "tasks-noisy-off", partial(pool.tasks, seed, 0.3), seed, on_tasks | OFF
         yield "tasks-only-right", partial(pool.only_right, seed), seed, on_tasks | OFF
         yield "tasks-clean", partial(pool.tasks, seed), seed, TASK_SETTINGS
-        yield "junk-30", partial(pool.planted, "alpaca", 240, seed, 0.3), seed, on_alpaca
+        yield "junk-30", partial(pool.planted, "alpaca", 240, seed, 0.3), seed, on_alpaca | THIRDS
         yield "junk-30-off", partial(pool.planted, "alpaca", 240, seed, 0.3), seed, on_alpaca | OFF
+        yield "junk-hard", partial(pool.planted, "alpaca", 240, seed, 0.15, pools.HARD_JUNK), seed, {}
         yield "junk-70", partial(pool.planted, "alpaca", 240, seed, 0.7), seed, {}
         yield "junk-first", partial(pool.junk_first, seed), seed, {"max_steps": 30}
         yield "minorities", partial(pool.minorities, seed), seed, {}
@@ -119,7 +143,10 @@ def report(name, runs):
     print(f"\n{name}, {len(runs)} seeds")
     for measure in ("seconds", "exact_match", "loss_tokens", "loss_rows"):
         if values := [each[measure] for each in runs if measure in each]:
-            print(f"  {measure}: {sum(values) / len(values):.3f}", [round(value, 3) for value in values])
+            print(f"  {measure}: {fmean(values):.3f}", [round(value, 3) for value in values])
+            if len(runs[0]["curve"]) > 1:
+                points = zip(*(each["curve"] for each in runs), strict=True)
+                print("    on the way:", [round(fmean(each[measure] for each in point), 3) for point in points])
     for grouping in ("kinds", "categories"):
         totals = defaultdict(Counter)
         for each in runs:

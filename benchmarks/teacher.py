@@ -21,11 +21,9 @@ from transformers import set_seed
 
 from srt import Rewrite, SRTConfig, SRTTrainer
 from srt.curation.recycle import recycle
-from srt.kernels.tree import Query
 from srt.options import ColumnOptions, TeacherOptions
 from srt.reflection.teacher import Teacher
 from srt.scoring.dataset import load_scorer
-from srt.scoring.student import Student
 
 BATCH, HELD_OUT = 8, 64
 MOST_TOKENS = 200  # in a row and in its rewrite, so that a CPU can do the work
@@ -33,11 +31,6 @@ LEAST_TOKENS = 20  # in a new answer. A few of one word would decide the mean ov
 TUNING_SEEDS, TUNING_ROWS = range(100, 200), 192  # these draw from rows that no other seed does
 
 tokenizer = cache(common.tokenizer)
-
-
-def encoded(row) -> Query:
-    texts = common.PROMPT.format(pools.prompt_of(row)), row["output"] + tokenizer().eos_token
-    return Query.of(*(tuple(tokenizer()(text)["input_ids"]) for text in texts))
 
 
 def is_short(row) -> bool:
@@ -69,9 +62,7 @@ def train(rows, seed, teacher=None, **changes) -> SRTTrainer:
 
 
 def loss_on(rows, trainer) -> dict:
-    losses = Student(trainer.model.eval()).losses(list(map(encoded, rows))).values()
-    over_tokens = sum(float(each.sum()) for each in losses) / sum(map(len, losses))
-    return {"loss_tokens": over_tokens, "loss_rows": fmean(float(each.mean()) for each in losses)}
+    return common.loss_on(rows, trainer.model, tokenizer(), ending=tokenizer().eos_token)
 
 
 def spending(trainer) -> dict:
@@ -124,7 +115,7 @@ def both_phases(data, seed, arm):
         spent = spending(trainer)
     else:
         table, teacher = Dataset.from_list(rows), Teacher(TeacherOptions(teacher_max_calls=budget), revising)
-        scorer = load_scorer(common.STUDENT, table, ColumnOptions(), dtype="bfloat16", max_length=512)
+        scorer = load_scorer(common.STUDENT, table, ColumnOptions(), max_length=512)
         with teacher.open(Path(tempfile.mkdtemp(), "teacher.sqlite"), "benchmark") as calls:
             kept = recycle(table, scorer, teacher, calls).rows
             spent = {"calls": calls.reading()["calls"], "accepted": len(kept)}

@@ -46,9 +46,11 @@ def load_model(
 ) -> Model:
     """A model or a LoRA adapter, from a folder or the Hub, in eval mode.
 
-    `device` defaults to the best one. `dequantize` unpacks weights that were published quantized.
+    `device` defaults to the best one. `dequantize` unpacks weights that were published quantized, to be saved again.
     """
     device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if dtype == "auto" and device.type == "cpu" and not (dequantize or cpu_has_bf16()):
+        dtype = "float32"
     settings: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     adapter = adapter_config(name)
     base, revision = (str(adapter.base_model_name_or_path), adapter.revision) if adapter else (name, None)
@@ -71,6 +73,11 @@ def load_model(
         f"The adapter {name} doesn't match the layers of {base}, so it would have no effect on them. "
         "Check `base_model_name_or_path` in its adapter_config.json."
     )
+
+
+def cpu_has_bf16() -> bool:
+    """Where half precision is emulated, a matrix product takes about seven times as long as in fp32."""
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def adapter_config(name: str) -> PeftConfig | None:

@@ -90,3 +90,12 @@ def test_a_multimodal_model_is_trained_and_merged_with_its_processor(tmp_path):
 def test_a_template_that_only_the_processor_has_is_found(tmp_path):
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
     assert load_tokenizer(saved(tiny(), tmp_path, tokenizer())).chat_template == "{{ messages }}"
+
+
+@pytest.mark.parametrize("has_bf16, expected", [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpu_computes_in_bf16_only_where_that_is_native(has_bf16, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    folder = saved(tiny().bfloat16(), tmp_path)
+    assert load_model(folder, device="cpu").dtype == expected
+    assert load_model(folder, "bfloat16", device="cpu").dtype == torch.bfloat16
+    assert load_model(folder, device="cpu", dequantize=True).dtype == torch.bfloat16

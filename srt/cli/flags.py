@@ -21,9 +21,11 @@ def add_output(parser: ArgumentParser, help: str, required: bool = False) -> Non
     add_flag(parser, "overwrite", "Replace the output even if this command didn't write it.", action="store_true")
 
 
-def add_dtype(parser: ArgumentParser) -> None:
+def add_dtype(
+    parser: ArgumentParser, default_is: str = "By default the model's own, or float32 on a CPU without bf16."
+) -> None:
     dtypes = ("auto", "float32", "bfloat16", "float16")
-    add_flag(parser, "dtype", "By default, the one that the model was saved in.", default="auto", choices=dtypes)
+    add_flag(parser, "dtype", default_is, default="auto", choices=dtypes)
 
 
 def add_4bit(parser: ArgumentParser) -> None:

@@ -37,7 +37,7 @@ def score(
         processing_class: The tokenizer. By default, the model's own.
         verdicts: Also add what training's checks make of each row: `reason`, `cause`, `evidence`, `junk_probability`,
             `doubt` and `duplicate_of`.
-        dtype: The precision to load a named model in. By default, the one that it was saved in.
+        dtype: The precision to load a named model in. By default its own, or fp32 on a CPU without bf16.
         max_length: The most tokens of a row to read. By default, the model's context.
         ifd_only: Skip r-IFD, which is faster.
         column_prefix: Put this before each added column's name.

@@ -7,6 +7,8 @@ from enum import StrEnum
 import psutil
 import torch
 
+from srt.models import cpu_has_bf16
+
 
 class Precision(StrEnum):
     """By the name of its dtype."""
@@ -30,8 +32,7 @@ def fastest_precision(on_cpu: bool) -> Precision:
     if launched in ("bf16", "fp16"):
         return Precision[launched.upper()]
     if on_cpu:
-        features = torch.cpu.get_capabilities()
-        return Precision.BF16 if any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16"))) else Precision.FP32
+        return Precision.BF16 if cpu_has_bf16() else Precision.FP32
     if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
         return Precision.FP16
     return Precision.BF16

@@ -93,7 +93,12 @@ _ANSWER_LEAD_IN = "Here is my own answer.\n\n"
 
 @dataclass(frozen=True)
 class Prompts:
-    """Templates with the fields {history}, {instruction} and {response}. Replies must use the default tags."""
+    """Templates with the fields {history}, {instruction} and {response}. Replies must use the default tags.
+
+    Attributes:
+        instruction: Asks for a harder instruction and its answer.
+        response: Asks for a better answer.
+    """
 
     instruction: str = _HARDEN.for_tags
     response: str = _IMPROVE.for_tags

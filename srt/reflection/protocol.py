@@ -64,10 +64,18 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Request:
-    """A row for the teacher. `instruction` and `response` are its last exchange, which is the part to rewrite.
+    """A row for the teacher. Its last exchange is the part to rewrite.
 
-    `reason` says why it is sent: a word from `reflect_on`, such as `misaligned`, `suspect`, `vetoed` or `unscorable`.
-    An unscorable row has no `ifd` or `rifd`, and its `response` may be empty.
+    Attributes:
+        instruction: The user's last turn.
+        response: The answer to it, which may be empty in an unscorable row.
+        messages: The whole conversation.
+        row: The row, with all its columns.
+        index: Its place in the data, from 0.
+        reason: Why it is sent: a word from `reflect_on`, such as `misaligned` or `suspect`.
+        ifd: Its IFD, or None if it is unscorable.
+        rifd: Its r-IFD, likewise.
+        phase: `response` asks for a better answer, and `instruction` for a harder instruction with its answer.
     """
 
     instruction: str
@@ -83,7 +91,13 @@ class Request:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A new answer, with its new instruction in that phase. `corrects` says that the old answer is wrong."""
+    """What a teacher returns for a row.
+
+    Attributes:
+        response: The new answer.
+        instruction: The new instruction, in that phase.
+        corrects: Whether the old answer is wrong. It is then never trained on, and the new one need not lower r-IFD.
+    """
 
     response: str
     instruction: str | None = None
