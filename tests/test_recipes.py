@@ -14,7 +14,8 @@ from accelerate.commands.config.config_args import load_config_from_file
 from families import save_family
 from helpers import ROOT, chats, command, completions, read_lines, run_python, toy_rows, write_lines
 from safetensors.torch import load_file
-from test_teachers import ROWS, knowing
+from scripted_server import between
+from test_teachers import ROWS, TRUTH
 
 from srt import SRTTrainer
 from srt.models import load_model
@@ -98,8 +99,15 @@ def test_mistakes_get_a_message(student, data, flags, message):
 
 
 def test_with_a_teacher_only_rewrites_are_trained_on(student, tmp_path, server, monkeypatch):
+    def in_both_phases(prompt):
+        asked = between(prompt, "instruction")
+        if "[New Instruction]" in prompt:
+            return f"[New Instruction] {asked} [End] [New Answer] {TRUTH[asked]} [End]"
+        mood = "" if "happy" in between(prompt, "answer") else " It is happy."  # a correction must differ
+        return f"[Verdict] wrong\n[Better Answer] {TRUTH[asked].partition('.')[0]}.{mood} [End]"
+
     monkeypatch.chdir(tmp_path)
-    data, server.script = write_lines(tmp_path / "rows.jsonl", ROWS), knowing
+    data, server.script = write_lines(tmp_path / "rows.jsonl", ROWS), in_both_phases
     flags = ["--model_name_or_path", student, "--dataset_name", data, "--output_dir", "out", "--report_to", "none"]
     run_script(ROOT / "recipes/alpaca_7b.py", *flags, *SMALL[2:], *server.flags, "--teacher_max_calls", 20)
     kept = [each for each in read_lines("out/curation/decisions.jsonl") if each["decision"] == "kept"]
