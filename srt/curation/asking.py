@@ -99,9 +99,8 @@ class Asker:
         return self._is_due(window, window.steps, head_start)
 
     def _send_sound(self, sound: Sequence[Decision], batch: Batch, most: float) -> None:
-        """The longest answers first, since a call on one of those brings the most tokens to learn from."""
         askable = (each for each in sound if self.queue.may_ask(each.sample))
-        for decision in sorted(askable, key=lambda each: -len(each.sample.response_ids)):
+        for decision in sorted(askable, key=_promise, reverse=True):
             if most <= 0 or not self._lacks_rewrites(batch):
                 return
             if self._ask_for_better(replace(decision, reason=Reason.OUTRANKED), self.may_pay_for_share(batch)):
@@ -133,6 +132,11 @@ class Asker:
         budget = self.options.teacher_max_calls
         due = math.ceil(budget * window.step / max(1, min(steps, window.steps) - 1))
         return self.queue.calls_committed < min(budget, max(head_start, due))
+
+
+def _promise(decision: Decision) -> float:
+    """A long answer gets a long rewrite to learn from, which is accepted only if there is an r-IFD to lower."""
+    return len(decision.sample.response_ids) * (decision.candidate.scores.rifd or 1.0)
 
 
 def _most_doubtful_first(decisions: Sequence[Decision]) -> list[Decision]:
