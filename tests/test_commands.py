@@ -174,7 +174,8 @@ def test_judge_asks_both_ways_and_counts_unreadable_verdicts(server, tmp_path, c
         "tie",
         "unreadable",
     ]
-    assert "score 1.200" in " ".join(capsys.readouterr().out.split())
+    said = capsys.readouterr()
+    assert "score 1.200" in " ".join(said.out.split()) and f"{b}: Reading the columns `instruction`" in said.err
     assert len(server.prompts) == 11  # the tie's two orders are one question
 
 

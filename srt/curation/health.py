@@ -79,9 +79,7 @@ class Health:
             spell["starved"] = 1
         else:
             self.spell = Counter()
-        return (
-            f"Only {share:.0%} of the places in recent batches were filled. {explain(spell)}" if share < 0.3 else None
-        )
+        return f"Recent batches were only {share:.0%} full. {explain(spell)}" if share < 0.3 else None
 
 
 def explain(counts: Counter[str]) -> str:

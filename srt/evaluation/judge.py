@@ -10,8 +10,11 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from srt.data.files import preview, whole_dataset
+from srt.console import say
+from srt.data.columns import describe_columns
+from srt.data.files import whole_dataset
 from srt.data.forms import Pair, detect_form
+from srt.data.tables import preview
 from srt.options import ColumnOptions
 from srt.reflection.calls import Dispatcher
 from srt.reflection.protocol import Part, Question, Reply, Verdict
@@ -105,6 +108,7 @@ def _exchanges(path: Path) -> list[tuple[str, str]]:
     form = detect_form(preview(data), ColumnOptions())
     if not isinstance(form, Pair):
         raise ValueError(f"{path} needs the columns `instruction` and `output`, but has {data.column_names}.")
+    say(f"{path}: {describe_columns(form.uses, data.column_names)}")
     return [(asked["content"], answered["content"]) for *_, asked, answered in map(form.messages, data)]
 
 

@@ -34,9 +34,8 @@ class Scores:
     def of(cls, sample: Sample, losses: Sequence[float] = ()) -> "Scores":
         """From the mean losses, in the order of the fields. The last two may be missing."""
         if sample.status != OK or not all(loss < 700 for loss in losses):  # false for NaN, and past it exp overflows
-            return cls(
-                sample.index, "non_finite_loss" if sample.status == OK else sample.status, truncated=sample.truncated
-            )
+            status = Status.NON_FINITE_LOSS if sample.status == OK else sample.status
+            return cls(sample.index, status, truncated=sample.truncated)
         response, response_alone, *reverse = losses
         scores = cls(sample.index, OK, math.exp(response - response_alone), truncated=sample.truncated)
         scores.loss_response, scores.loss_response_alone = response, response_alone
