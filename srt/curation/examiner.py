@@ -28,7 +28,7 @@ _WARM_UP_TOKENS = 3000
 _WARM_UP_EXACT = 12
 _ROWS_PER_EXACT = 24
 _EXACT_REMEMBERED = 96
-_MOST_DECOYS = 32  # in a step
+_MOST_EXACT, _MOST_DECOYS = 4, 32  # in a step
 # A task's rows share most of their tokens, so its decoys are cheap, and it needs its own to be judged at all.
 _DECOYS_PER_MIXED_ROW, _DECOYS_PER_ROW_OF_A_KIND = 1 / 8, 1 / 2
 
@@ -64,7 +64,7 @@ class Examiner:
         if not self.pairs:
             self._warm_up(rng)
         usable = [place for place, sample in enumerate(samples) if sample.status == OK]
-        exact = rng.sample(usable, min(len(usable), _quota(len(samples), _ROWS_PER_EXACT, step)))
+        exact = rng.sample(usable, min(len(usable), _MOST_EXACT, _quota(len(samples), _ROWS_PER_EXACT, step)))
         rows = self._rows(samples)
         decoys = self._decoys(rows, rng)[:_MOST_DECOYS]
         candidates, decoys, losses = self._read(rows, self.depth, exact, decoys)
