@@ -17,8 +17,8 @@ from srt.selection.checks import Echo, Loop, RunsOn
 from srt.selection.repeats import Repeats
 
 DEMO = read_lines(ROOT / "recipes/demo_data.jsonl")
-DEMO_FAULTS = {0: "loop", 12: "unrelated", 13: "cut_off", 15: "runs_on", 54: "echo"}
-DEMO_BAD = {0, 7, 12, 13, 15, 16, 17, 25, 31, 32, 50, 54, 62, 63, 78}
+DEMO_FAULTS = {1: "loop", 12: "unrelated", 13: "cut_off", 15: "runs_on", 54: "echo"}
+DEMO_BAD = {1, 7, 12, 13, 15, 16, 17, 25, 31, 32, 50, 54, 62, 63, 78}
 
 
 @pytest.fixture(scope="module")

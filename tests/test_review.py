@@ -214,7 +214,7 @@ def test_the_console_and_the_report_agree_on_late_and_unsent_requests(student, s
     report = next(Path(trainer.args.output_dir).rglob("*.html")).read_text()
     spent = re.search(r"That took (\d+) calls and (\d+) tokens", console)
     assert int(spent[2]) == 10 * int(spent[1]) == 10 * len(server.prompts) > 0 and spent[0] in report
-    unsent = re.search(r"(\d+) requests were still queued", console)
+    unsent = re.search(r"(\d+) requests? (?:was|were) still queued", console)
     assert unsent[0] in report and int(unsent[1]) + int(spent[1]) == int(re.search(r"asked (\d+) times", console)[1])
 
 

@@ -15,7 +15,7 @@ def summary(mode: Mode, counts: Counts, teacher: Mapping[str, float]) -> Iterato
     yield from findings(counts, kept_verb)
     rows = counts.outcomes.total()
     if counts.rewritten:
-        yield f"{counts.rewritten:,} rows were trained on as the teacher rewrote them."
+        yield f"{_number(counts.rewritten, 'row was', 'rows were')} trained on as rewritten by the teacher."
     if counts.candidates > rows:
         yield (
             f"Counting a row again for each epoch and rewrite, the run {kept_verb} {counts.candidates_kept:,} of "
@@ -30,7 +30,8 @@ def summary(mode: Mode, counts: Counts, teacher: Mapping[str, float]) -> Iterato
             "{errors:,} replies were unusable. That took {calls:,} calls and {tokens:,} tokens.".format(**teacher)
         )
     if teacher.get("unanswered"):
-        yield f"{teacher['unanswered']:,} requests were still queued or in flight when training ended."
+        requests = _number(teacher["unanswered"], "request was", "requests were")
+        yield f"{requests} still queued or in flight when training ended."
 
 
 def findings(counts: Counts, kept_verb: str) -> Iterator[str]:
@@ -49,9 +50,13 @@ def findings(counts: Counts, kept_verb: str) -> Iterator[str]:
         yield "The marks in `overrides_file` kept {:,} of these rows and dropped {:,}.".format(*marked)
     if counts.repeats:
         remedy = "" if counts.rows(Reason.DUPLICATE) else " `drop_duplicates` would leave them out."
-        yield f"{counts.repeats:,} rows repeat an earlier one, exactly or nearly.{remedy}"
+        yield f"{_number(counts.repeats, 'row repeats', 'rows repeat')} an earlier one, exactly or nearly.{remedy}"
 
 
 def describe_stock_text(stock: StockText) -> str:
     verb = "have the same answer" if stock.is_whole_answer else "open their answer with"
     return f"Of {stock.of_rows:,} rows checked, {stock.rows:,} with different instructions {verb}: {stock.text!r}"
+
+
+def _number(count: float, of_one: str, of_many: str) -> str:
+    return f"{count:,} {of_one if count == 1 else of_many}"
