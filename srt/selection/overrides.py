@@ -86,7 +86,7 @@ class Overrides:
 
     def describe(self) -> str:
         kept = sum(mark.choice == Choice.KEEP for mark in self.marks.values())
-        return f"{self.path} marks {kept:,} rows to keep and {len(self.marks) - kept:,} to drop."
+        return f"{self.path} marks rows: {kept:,} to keep and {len(self.marks) - kept:,} to drop."
 
 
 def _table(path: Path) -> list[dict[str, str]]:
