@@ -196,3 +196,16 @@ def test_a_recipe_that_is_given_a_teacher_trains_on_its_rewrites(student, server
     run_recipe(student, write_lines(tmp_path / "rows.jsonl", ROWS), *server.flags)
     decisions = read_lines(tmp_path / "out" / "curation" / "decisions.jsonl")
     assert [each["origin"] for each in decisions if each["decision"] == "kept"] == ["rewrite"] * 8
+
+
+def test_a_rewrite_is_used_again_in_the_step_that_turns_down_its_successor(student):
+    def teacher(request):
+        if request.phase == "instruction":
+            return Rewrite(request.row["better"], request.instruction, corrects=True)
+        time.sleep(1)  # past the step that accepts the first
+        return Rewrite(request.response)
+
+    options = {"reflect_on": ["outranked"], "teacher_max_calls": 2, "per_device_train_batch_size": 4, "max_steps": 4}
+    trainer = taught(student, teacher, rewrite_share=0.25, **options)
+    assert [each["verdict"] for each in log(trainer, "rewrites")] == ["accepted", "not_improved"]
+    assert batches(trainer) == [(1, 3)] * 4

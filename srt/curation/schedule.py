@@ -146,9 +146,10 @@ class Schedule:
             self._warn_once(f"Training is waiting for the teacher, and will go on after {patience:.0f} s of silence.")
 
     def _reusable(self) -> set[int]:
-        return self.queue.accepted.keys() - {
-            each.sample.index for each in self.batch.decisions if each.sample.is_rewrite
-        }
+        """The rows whose accepted rewrite isn't yet in the batch. One that has just lost to it doesn't count."""
+        rewrites = (each for each in self.batch.decisions if each.sample.is_rewrite)
+        present = {each.sample.index for each in rewrites if each.reason != Reason.NOT_IMPROVED}
+        return self.queue.accepted.keys() - present
 
     def _can_fill_by_reuse(self) -> bool:
         return len(self._reusable()) * self.batch.usual_row >= self.batch.shortfall
