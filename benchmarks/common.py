@@ -14,9 +14,10 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from srt.devices import cpu_has_bf16
 from srt.kernels.head import TrainingHead
 from srt.kernels.tree import Query, TokenTree
-from srt.models import cpu_has_bf16, evaluating
+from srt.models import evaluating
 from srt.scoring.student import Student
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M"

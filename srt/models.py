@@ -30,6 +30,7 @@ from transformers import (
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, find_adapter_config_file
 from trl.trainer.utils import create_model_from_path
 
+from srt.devices import cpu_has_bf16
 from srt.extras import require
 from srt.upstream import is_partitioned
 
@@ -73,11 +74,6 @@ def load_model(
         f"The adapter {name} doesn't match the layers of {base}, so it would have no effect on them. "
         "Check `base_model_name_or_path` in its adapter_config.json."
     )
-
-
-def cpu_has_bf16() -> bool:
-    """Where half precision is emulated, a matrix product takes about seven times as long as in fp32."""
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def adapter_config(name: str) -> PeftConfig | None:

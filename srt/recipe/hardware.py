@@ -7,7 +7,7 @@ from enum import StrEnum
 import psutil
 import torch
 
-from srt.models import cpu_has_bf16
+from srt.devices import cpu_has_bf16
 
 
 class Precision(StrEnum):
