@@ -93,6 +93,16 @@ def test_the_mixture_finds_the_junk_share(share):
     assert mixture.junk_probability(1000) < 0.01
 
 
+@pytest.mark.parametrize("junk", [0.0, 0.3])
+def test_answers_that_a_weak_student_does_not_know_are_not_taken_for_junk(junk):
+    rng = np.random.default_rng(0)
+    is_like_a_decoy = rng.random(512) < junk + 0.12 * (1 - junk)
+    values = np.where(is_like_a_decoy, rng.normal(0, 1, 512), rng.gamma(4, 0.8, 512))
+    mixture = Mixture.fit(values.tolist(), rng.normal(0, 1, 128).tolist())
+    rejected = np.mean([mixture.junk_probability(value) > 0.4 for value in values])
+    assert mixture.can_tell(False) and rejected == pytest.approx(junk, abs=0.05)
+
+
 def test_echoes_and_loops():
     asked = "Describe the planet Mars in a sentence."
     assert is_echo(asked, asked.upper()) and is_echo(asked, "Describe the planet")

@@ -24,7 +24,7 @@ from srt.selection.mixture import Mixture
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
 _LEAST_PEERS = 8
 _LAST_LINE_TOKENS = 16
-_SECOND_LOOK_TOKENS = 48  # read only where the first tokens look bad
+_SECOND_LOOK = 4  # times as many tokens as the first, which are read only where those look bad
 _PAUSES = (",", ":", "，", "：")  # whatever might follow these, something must
 _UNSPACED_STOPS = ("。", "！", "？")
 _WORD = re.compile(r"[^\W\d_]+")
@@ -140,7 +140,8 @@ class Unrelated(Check):
         """A story or a program may open in a way that would suit any instruction, and only then come to the point."""
         if len(turn.losses) < len(turn.head):
             return []
-        first, longer = self.after_blank(turn.head), turn.answer[: turn.opening + _SECOND_LOOK_TOKENS]
+        first = self.after_blank(turn.head)
+        longer = turn.answer[: turn.opening + _SECOND_LOOK * self.reference.head_tokens]
         has_more = turn.is_whole and len(longer) >= len(turn.head) + 16
         looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.1
         return [first, self.after_blank(longer)] if has_more and looks_bad else [first]
@@ -237,8 +238,8 @@ class RunsOn(Check):
     def _looks(self, turn: Turn, place: int, losses: Losses) -> list[Query]:
         """The text after a break, as if it were a new answer. Sound text soon leans on what came before it again."""
         first, longer = (
-            self.after_blank(turn.answer[place : place + tokens])
-            for tokens in (self.reference.head_tokens, max(self.reference.head_tokens, _SECOND_LOOK_TOKENS))
+            self.after_blank(turn.answer[place : place + times * self.reference.head_tokens])
+            for times in (1, _SECOND_LOOK)
         )
         return [first, longer] if first in losses and self._margin(turn, place, losses[first]) > -1 else [first]
 

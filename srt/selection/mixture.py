@@ -18,6 +18,7 @@ _POOL_WEIGHT_ON_VARIANCE = 30.0
 _LEAST_VARIANCE = 0.25
 _VARIANCE_OF_KINDS = 0.7  # how far a kind with no rows yet may lie from the pool
 _CLEAR_SEPARATION = 4.0
+_READABLE_SEPARATION, _UNREADABLE_SHARE = 3.0, 0.25  # the share is for each standard deviation short of that
 _WEAK_SHARE = 0.002  # of clean rows, which lie anywhere between the decoys and their kind
 _LEAST_SPREAD = 1.0  # nats. A student that sees nothing gives every pair about the same value
 _JUNK_DEVIATION = 0.95  # of a unit Gaussian, once compressed
@@ -104,8 +105,10 @@ class Mixture:
             most_junk = 2.5 * mean_by_kind(points < 0, telling, _POOL_WEIGHT_ON_SHARE)
             share = np.clip(np.minimum(mean_by_kind(junk, telling, _POOL_WEIGHT_ON_SHARE), most_junk), 1e-3, 0.98)
             junk = _posterior(points, share[group], mean[group], deviation[group])
-        splits = [Split(*map(float, each)) for each in zip(centre, spread, mean, deviation, share, strict=True)]
-        separation = np.average(np.array([each.separation for each in splits])[group], weights=weights)
+        separations = _separation(mean, deviation)[group]
+        prior = _less_the_unreadable(share, separations)
+        splits = [Split(*map(float, each)) for each in zip(centre, spread, mean, deviation, prior, strict=True)]
+        separation = np.average(separations, weights=weights)
         junk_share = np.average(share[group], weights=weights)
         return cls(dict(zip(nulls, splits, strict=True)), float(junk_share), float(separation))
 
@@ -119,6 +122,12 @@ class Mixture:
 
     def junk_probability(self, value: float, kind: int = 0) -> float:
         return self.splits[kind].junk_probability(value) if kind in self.splits else 0.0
+
+
+def _less_the_unreadable(share: np.ndarray, separations: np.ndarray) -> np.ndarray:
+    """A right answer that the student doesn't know looks like junk. If it reads no kind well, there are many such."""
+    unreadable = _UNREADABLE_SHARE * max(0.0, _READABLE_SEPARATION - float(np.quantile(separations, 0.9)))
+    return np.maximum(share - unreadable, np.minimum(share, 0.02))
 
 
 def _nulls(decoys: np.ndarray, kinds: np.ndarray) -> dict[int, tuple[float, float]]:
