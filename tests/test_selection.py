@@ -1,7 +1,11 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from helpers import kept, log, toy_rows, trained
 
+import srt
 from srt.scoring.degenerate import is_echo, is_loop
 from srt.selection.mixture import Mixture
 
@@ -93,14 +97,14 @@ def test_the_mixture_finds_the_junk_share(share):
     assert mixture.junk_probability(1000) < 0.01
 
 
-@pytest.mark.parametrize("junk", [0.0, 0.3])
-def test_answers_that_a_weak_student_does_not_know_are_not_taken_for_junk(junk):
+@pytest.mark.parametrize("junk, least, most", [(0.0, 0, 0.075), (0.3, 0.25, 0.35)])
+def test_a_weak_student_rejects_under_half_of_the_answers_that_it_does_not_know(junk, least, most):
     rng = np.random.default_rng(0)
-    is_like_a_decoy = rng.random(512) < junk + 0.12 * (1 - junk)
-    values = np.where(is_like_a_decoy, rng.normal(0, 1, 512), rng.gamma(4, 0.8, 512))
+    is_like_a_decoy = rng.random(512) < junk + 0.15 * (1 - junk)
+    values = np.where(is_like_a_decoy, rng.normal(0, 1, 512), rng.gamma(4, 0.6, 512))
     mixture = Mixture.fit(values.tolist(), rng.normal(0, 1, 128).tolist())
-    rejected = np.mean([mixture.junk_probability(value) > 0.4 for value in values])
-    assert mixture.can_tell(False) and rejected == pytest.approx(junk, abs=0.05)
+    assert mixture.can_tell(False)
+    assert least <= np.mean([mixture.junk_probability(value) > 0.4 for value in values]) <= most
 
 
 def test_echoes_and_loops():
@@ -108,3 +112,22 @@ def test_echoes_and_loops():
     assert is_echo(asked, asked.upper()) and is_echo(asked, "Describe the planet")
     assert not is_echo(asked, "The planet Mars is cold and red.")
     assert is_loop((*range(30), *(7, 8, 9) * 8)) and not is_loop((*range(30), *range(30)))
+
+
+def test_rows_that_are_trained_on_calibrate_the_loss_of_those_that_are_not(student):
+    rows = toy_rows(160)
+    trainer = trained(
+        rows,
+        student,
+        keep_ratio=0.5,
+        learning_rate=0.0,
+        per_device_train_batch_size=8,
+        save_steps=10,
+        save_strategy="steps",
+    )
+    state = json.loads(Path(trainer.args.output_dir, "checkpoint-10", "curation_state.json").read_text())["examiner"]
+    assert len(state["answer_pairs"]) >= 80 > len(state["pairs"])
+    exact = srt.score(student, rows)["loss_response"]
+    losses = [(each["loss_response"], exact[each["index"]]) for each in log(trainer) if each["reason"] == "outranked"]
+    logged, true = np.exp(np.median(losses, axis=0))
+    assert logged == pytest.approx(true, rel=0.1)

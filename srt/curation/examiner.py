@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from itertools import chain
@@ -27,7 +27,7 @@ _WARM_UP_ROWS = 32  # or more, if they are short
 _WARM_UP_TOKENS = 3000
 _WARM_UP_EXACT = 12
 _ROWS_PER_EXACT = 24
-_EXACT_REMEMBERED = 96
+_PAIRS_REMEMBERED = 96
 _MOST_EXACT, _MOST_DECOYS = 4, 32  # in a step
 # A task's rows share most of their tokens, so its decoys are cheap, and it needs its own to be judged at all.
 _DECOYS_PER_MIXED_ROW, _DECOYS_PER_ROW_OF_A_KIND = 1 / 8, 1 / 2
@@ -51,7 +51,8 @@ class Examiner:
         self.scorer, self.reference, self.depth, self.is_exact, self.checks = scorer, reference, depth, is_exact, checks
         self.history = GateHistory()
         self.pairs: list[list[list[float]]] = []  # sketches of rows that were also scored in full
-        self.gate, self.estimator = Gate(reference, self.history, {}), Estimator.fit(self.pairs)
+        self.answer_pairs: list[list[float]] = []  # their first line, for every row whose answers were read in full
+        self.gate, self.estimator = Gate(reference, self.history, {}), Estimator.fit([], [])
         self.decoy_scores: list[Scores] = []
         self._history_so_far = self.history
         self._alone = scorer.student.alone()
@@ -91,7 +92,9 @@ class Examiner:
     def remember(self, candidates: Sequence[Candidate]) -> None:
         inspections = (each.inspection for each in candidates)
         self.history = self._history_so_far.with_rows(inspections, self.gate.is_active)
-        self.pairs = [*self.pairs, *self._pairs(candidates)][-_EXACT_REMEMBERED:]
+        self.pairs = [*self.pairs, *_pairs(each for each in candidates if not each.estimated)][-_PAIRS_REMEMBERED:]
+        whole = _pairs(each for each in candidates if each.is_whole)
+        self.answer_pairs = [*self.answer_pairs, *(lines[0] for lines in whole)][-_PAIRS_REMEMBERED:]
 
     def describe(self, record: StepRecord, ranks: Ranks) -> StepRecord:
         """The record, with the gate's state and what the step's scoring cost."""
@@ -105,10 +108,11 @@ class Examiner:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"gate": vars(self.history), "pairs": self.pairs}
+        return {"gate": vars(self.history), "pairs": self.pairs, "answer_pairs": self.answer_pairs}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history, self.pairs = GateHistory(**state["gate"]), state["pairs"]
+        self.history = GateHistory(**state["gate"])
+        self.pairs, self.answer_pairs = state["pairs"], state["answer_pairs"]
 
     def _warm_up(self, rng: random.Random) -> None:
         """Rows from all over the pool give the gate and the estimates a history before the first step."""
@@ -184,7 +188,8 @@ class Examiner:
     def _calibrate(self, decoys: Sequence[Candidate], losses: Losses) -> None:
         relevance = relevance_of([each.turns[0] for each in decoys], self.reference, losses)
         self._history_so_far = self.history.with_decoys(relevance)
-        self.gate, self.estimator = Gate(self.reference, self._history_so_far, losses), Estimator.fit(self.pairs)
+        self.gate = Gate(self.reference, self._history_so_far, losses)
+        self.estimator = Estimator.fit(self.pairs, self.answer_pairs)
         self.decoy_scores = [scores for each in decoys if (scores := self._scores(each)).ifd is not None]
 
     def _judged(self, candidates: Sequence[Candidate], student: Student) -> list[Candidate]:
@@ -201,13 +206,14 @@ class Examiner:
             return row.scores if np.isfinite(np.concatenate(row.glance)).all() else Scores.of(row.sample, [np.nan])
         return self.estimator.scores(row.sample, sketch(row.sample, row.turns, row.glance))
 
-    def _pairs(self, candidates: Sequence[Candidate]) -> list[list[list[float]]]:
-        """Each exact row is sketched as if only its head had been read, which is when estimates matter most."""
-        return [
-            paired(sketch(each.sample, [each.turns[0].only_head()], each.glance), each.scores)
-            for each in candidates
-            if each.glance and not each.estimated and each.scores.status == OK
-        ]
+
+def _pairs(candidates: Iterable[Candidate]) -> list[list[list[float]]]:
+    """Each row is sketched as if only its head had been read, which is when estimates matter most."""
+    return [
+        paired(sketch(each.sample, [each.turns[0].only_head()], each.glance), each.scores)
+        for each in candidates
+        if each.glance and each.scores.status == OK
+    ]
 
 
 def unscored(sample: Sample) -> Candidate:

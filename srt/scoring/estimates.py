@@ -75,11 +75,12 @@ class Estimator:
     errors: dict[str, float]  # the median relative error of IFD and of r-IFD, on the rows that it was fitted to
 
     @classmethod
-    def fit(cls, pairs: Sequence[list[list[float]]]) -> "Estimator":
+    def fit(cls, pairs: Sequence[list[list[float]]], answer_pairs: Sequence[list[float]]) -> "Estimator":
+        """The training pass gives the true loss of each answer that it reads, so that has pairs of its own."""
         if not pairs:
             return cls(_USUAL_WEIGHTS, {})
         weights, errors = _USUAL_WEIGHTS.copy(), []
-        for quantity, rows in enumerate(np.array(pairs).transpose(1, 0, 2)):
+        for quantity, rows in enumerate([np.array(answer_pairs), *np.array(pairs).transpose(1, 0, 2)[1:]]):
             features, gap = rows[:, 1:3], rows[:, 3] - rows[:, 0]
             left = gap - features @ weights[quantity]
             weights[quantity] += np.linalg.solve(features.T @ features + _TRUST_IN_USUAL, features.T @ left)

@@ -112,7 +112,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     return (state | curator) | {
         "identity": {name: value for name, value in state["identity"].items() if name != "tokenizer"},
         "selector": curator["selector"] | tallies,
-        "examiner": {"gate": {}, "pairs": []},
+        "examiner": {"gate": {}, "pairs": [], "answer_pairs": []},
     }
 
 
