@@ -13,7 +13,8 @@ from srt.data.files import load_data
 from srt.data.survey import encoder_for
 from srt.options import ColumnOptions
 from srt.scoring.reference import Reference
-from srt.selection.checks import Echo, Loop, RunsOn
+from srt.selection.checks import Echo, Loop, RunsOn, Unrelated
+from srt.selection.mixture import Mixture, Split
 from srt.selection.repeats import Repeats
 
 DEMO = read_lines(ROOT / "recipes/demo_data.jsonl")
@@ -102,6 +103,20 @@ def test_a_last_line_that_all_rows_have_is_no_break(is_the_form):
     predictions = np.zeros((2, len(turn.answer)))
     predictions[0, -len(reference.encoder.text_ids(ends)[0])] = 2.5
     assert bool(RunsOn(reference, (), None).questions(turn.read(predictions), {})) != is_the_form
+
+
+@pytest.mark.parametrize("loss_later, is_fault", [(1.0, False), (3.0, True)])
+def test_a_row_is_not_rejected_on_its_first_words_alone(loss_later, is_fault):
+    reference = reference_of(pairs(("Tell me a story.", " ".join(SENTENCES))) + toy_rows(20))
+    turn = reference.first_turns[0]
+    turn = turn.read(np.full((2, len(turn.head)), 3.0))  # before ranking, only this much has been read
+    check, losses = Unrelated(reference, (), Mixture({turn.kind: Split(0.0, 1.0, 4.0, 1.0, 0.2)}, 0.2, 4.0)), {}
+    while wanted := [query for query in check.questions(turn, losses) if query not in losses]:
+        for query in wanted:
+            losses[query] = np.full(len(query.positions), 3.0)
+            if query.ids[: len(turn.context)] == turn.context:
+                losses[query][len(turn.head) :] = loss_later
+    assert (check.examine(turn, losses).probability > 0.4) == is_fault
 
 
 def test_each_task_is_a_kind_of_its_own():

@@ -84,9 +84,9 @@ class Estimator:
             features, gap = rows[:, 1:3], rows[:, 3] - rows[:, 0]
             left = gap - features @ weights[quantity]
             weights[quantity] += np.linalg.solve(features.T @ features + _TRUST_IN_USUAL, features.T @ left)
-            # Least squares centres the mean, and it is the median that the charts show.
+            # Least squares centres the mean. The charts show that for the answer's loss, and medians for the rest.
             telling = features[:, 0] > 0.3
-            if telling.sum() >= 8:
+            if quantity and telling.sum() >= 8:
                 weights[quantity, 0] += np.median((gap - features @ weights[quantity])[telling] / features[telling, 0])
             errors.append(float(np.median(np.abs(np.expm1(features @ weights[quantity] - gap)))))
         return cls(weights, {"ifd_error": errors[1], "rifd_error": errors[3]})

@@ -142,14 +142,17 @@ class Unrelated(Check):
             return []
         first = self.after_blank(turn.head)
         longer = turn.answer[: turn.opening + _SECOND_LOOK * self.reference.head_tokens]
-        has_more = turn.is_whole and len(longer) >= len(turn.head) + 16
+        has_more = len(longer) >= len(turn.head) + 16
         looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.1
-        return [first, self.after_blank(longer)] if has_more and looks_bad else [first]
+        if not (has_more and looks_bad):
+            return [first]
+        in_context = [] if turn.is_whole else [Query.of(turn.context, longer)]
+        return [first, *in_context, self.after_blank(longer)]
 
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
         if not (queries := self.questions(turn, losses)):
             return None
-        saved = _saved(losses[queries[-1]], turn.losses)
+        saved = _saved(losses[queries[-1]], losses[queries[1]] if len(queries) == 3 else turn.losses)
         head, rest = float(saved[: len(turn.head)].sum()), saved[len(turn.head) :]
         # A name or a number may be a fact that the student doesn't know, which no instruction can help it with.
         shift = min((6 - rest.sum()) / 1.5, 1.5) if len(rest) else -1.2 * (turn.kind == BRIEF)
