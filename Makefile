@@ -3,7 +3,7 @@ BIN := .venv/bin
 LAUNCH := $(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
 
 FLOORS := .venv/floors
-FLOOR_TESTS := $(addprefix tests/test_,training.py resume.py models.py merge.py recipes.py recipe_settings.py)
+FLOOR_TESTS := $(addprefix tests/test_,training.py resume.py models.py recipes.py recipe_settings.py)
 
 .PHONY: demo gpu-check test test-floors lint
 

@@ -46,7 +46,6 @@ def measures(rows, model, checks):
             "doubt": each.doubt,
             "surprise": each.surprise,
             "length": len(each.sample.response_ids),
-            "tokens": [each.turns[0].losses.tolist(), each.turns[0].entropies.tolist()],
         }
         for each in examined(rows, model, checks)
     ]
@@ -68,4 +67,4 @@ if __name__ == "__main__":
         rows = real_pools.judged_answers(flags.data, source)[-flags.rows :]
         name = f"{source}.{flags.model.rpartition('/')[2]}.{flags.rows}"
         measured = results.measure(name, measures, rows, flags.model, not flags.no_checks)
-        print(name, {each: round(auroc(measured, each), 3) for each in ("doubt", "surprise", "length")})
+        print(name, {each: round(float(auroc(measured, each)), 3) for each in ("doubt", "surprise", "length")})
