@@ -7,6 +7,7 @@ Activation checkpointing is on, as in the recipes. Times are processor time.
 
 import time
 from functools import partial
+from unittest.mock import patch
 
 import common
 import numpy as np
@@ -14,8 +15,9 @@ import real_pools
 from scipy.stats import spearmanr
 
 import srt
+from srt.curation.curator import Curator
 
-SIZES = {"alpaca": 256, "wizardlm": 32, "multi_turn": 32, "code": 96}
+SIZES = {"alpaca": 512, "wizardlm": 96, "multi_turn": 77, "code": 96}
 ARMS = {"off": {"curation_mode": "off"}, "defaults": {}, "half": {"keep_ratio": 0.5}}
 
 
@@ -44,9 +46,15 @@ def cost(rows, **options):
 
 
 def truth(rows):
-    """With a learning rate of 0, the run's student also gives the exact scores. Half the rows are outranked."""
-    trainer, _ = trained(rows, learning_rate=0.0, keep_ratio=0.5)
-    exact = srt.score(trainer.model, rows, common.tokenizer(), max_length=trainer.args.max_length).to_list()
+    """Each window is also scored in full, by the student as it then is. Half the rows are outranked."""
+    exact, step = {}, Curator.step
+
+    def scored_step(curator, window):
+        exact.update({each.index: vars(each) for each in curator.examiner.scorer.score(window.samples)})
+        return step(curator, window)
+
+    with patch.object(Curator, "step", scored_step):
+        trainer, _ = trained(rows, keep_ratio=0.5)
     logged = [each for each in common.log(trainer) if each["ifd"] is not None]
     result = {}
     for name in ("ifd", "rifd", "loss_response", "bits_per_byte"):
@@ -63,7 +71,7 @@ if __name__ == "__main__":
     results, plan = common.Results(flags.results / "cost"), {}
     for shape, size in SIZES.items():
         rows = real_pools.by_shape(flags.data, shape)[:size]
-        plan[f"truth.{shape}"] = partial(truth, rows)
+        plan[f"truth.{shape}"] = partial(truth, rows[:256])
         plan |= {
             f"cost.{shape}.{arm}": partial(cost, rows, **options) for arm, options in ARMS.items() if shape != "code"
         }

@@ -4,7 +4,6 @@ python benchmarks/teacher.py DATA [--only NAME ...] [--seeds 0 1 2]
 """
 
 import json
-import os
 import random
 import tempfile
 import time
@@ -54,7 +53,7 @@ def draw(pairs, count, seed):
 
 def train(rows, seed, teacher=None, **changes) -> SRTTrainer:
     set_seed(seed)
-    config = SRTConfig(**common.settings(seed=seed, per_device_train_batch_size=BATCH, **changes))
+    config = SRTConfig(**common.settings(seed=seed, **changes))
     parts = {"processing_class": tokenizer(), "peft_config": common.lora(), "teacher": teacher}
     trainer = SRTTrainer(common.student(), config, train_dataset=rows, **parts)
     trainer.train()
@@ -101,13 +100,13 @@ def revising(request):
 
 
 def both_phases(data, seed, arm):
-    """Two calls for each of 32 rows, and 4 steps: online, or as `srt recycle` and then training."""
+    """Two calls for each of 96 rows, and 12 steps: online, or as `srt recycle` and then training."""
     sides = ("original", "rewrite")
     pairs = (
         [pools.row(*(each[side][name] for name in ("instruction", "output", "input"))) for side in sides]
         for each in real_pools.lines(data / "coachlm_revisions.jsonl")
     )
-    rows, held_out = draw(pairs, 32, seed)
+    rows, held_out = draw(pairs, 96, seed)
     budget, steps = 2 * len(rows), len(rows) // BATCH
     started, processor = time.monotonic(), time.process_time()
     if arm == "online":
@@ -121,16 +120,18 @@ def both_phases(data, seed, arm):
             spent = {"calls": calls.reading()["calls"], "accepted": len(kept)}
         trainer = train((kept * len(rows))[: len(rows)], seed, curation_mode="off", max_steps=steps)
     times = {"seconds": time.monotonic() - started, "processor_seconds": time.process_time() - processor}
-    return loss_on(held_out, trainer) | spent | times | {"load": os.getloadavg()[0]}
+    return loss_on(held_out, trainer) | spent | times
 
 
 def knowing_the_key(request):
     return Rewrite(request.row["key"], corrects=True) if request.row["is_wrong"] else None
 
 
-def review(rows, seed, calls) -> dict:
+def review(rows, seed, calls, **changes) -> dict:
     """What becomes of the wrong rows and the right ones. A row is mended once its correction is trained on."""
-    trainer = train(rows, seed, knowing_the_key, reflect_on=["misaligned", "suspect"], teacher_max_calls=calls)
+    trainer = train(
+        rows, seed, knowing_the_key, reflect_on=["misaligned", "suspect"], teacher_max_calls=calls, **changes
+    )
     kept = {(each["index"], each["origin"]) for each in common.log(trainer) if each["decision"] == "kept"}
     wrong = {place for place, row in enumerate(rows) if row["is_wrong"]}
     right = set(range(len(rows))) - wrong
@@ -157,13 +158,13 @@ def gsm8k(data, seed, _):
 
 
 def task_mix(data, seed, _):
-    """Fifteen rows of each of twelve tasks, 30% with another row's answer, and calls for a fifth."""
-    start = 200 + 20 * (seed % 5) if seed in TUNING_SEEDS else 20 * (seed % 10)
+    """A hundred rows of each of twelve tasks, 30% with another row's answer, and calls for a fifth."""
+    start = 200 if seed in TUNING_SEEDS else 0
     rows = [
         row | {"key": row["accepted"][0], "is_wrong": row["kind"] == "mislabelled"}
-        for row in real_pools.mislabel(real_pools.tasks(data, start, start + 15), 0.3, seed)
+        for row in real_pools.mislabel(real_pools.tasks(data, start, start + 100), 0.3, seed)
     ]
-    return review(rows, seed, calls=len(rows) // 5)
+    return review(rows, seed, calls=len(rows) // 5, per_device_train_batch_size=16, learning_rate=1e-3)
 
 
 def show(name, by_arm):

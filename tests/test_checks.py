@@ -107,7 +107,7 @@ def test_a_last_line_that_all_rows_have_is_no_break(is_the_form):
 
 @pytest.mark.parametrize("loss_later, is_fault", [(1.0, False), (3.0, True)])
 def test_a_row_is_not_rejected_on_its_first_words_alone(loss_later, is_fault):
-    reference = reference_of(pairs(("Tell me a story.", " ".join(SENTENCES))) + toy_rows(20))
+    reference = reference_of(pairs(("cow red barn: say more", " ".join(SENTENCES))) + toy_rows(20))
     turn = reference.first_turns[0]
     turn = turn.read(np.full((2, len(turn.head)), 3.0))  # before ranking, only this much has been read
     check, losses = Unrelated(reference, (), Mixture({turn.kind: Split(0.0, 1.0, 4.0, 1.0, 0.2)}, 0.2, 4.0)), {}
@@ -116,6 +116,25 @@ def test_a_row_is_not_rejected_on_its_first_words_alone(loss_later, is_fault):
             losses[query] = np.full(len(query.positions), 3.0)
             if query.ids[: len(turn.context)] == turn.context:
                 losses[query][len(turn.head) :] = loss_later
+    assert (check.examine(turn, losses).probability > 0.4) == is_fault
+
+
+@pytest.mark.parametrize(
+    "instruction, answer, junk_share, is_fault",
+    [
+        ("cow red barn: say more", "A blue hen lives in the pond.", 0.12, True),
+        ("cow red barn: say more", "30932", 0.12, False),
+        ("cow red barn: say more", "30932", 0.4, True),
+        ("写三种交通方式。", "A blue hen lives in the pond.", 0.18, False),
+        ("写三种交通方式。", "A blue hen lives in the pond.", 0.4, True),
+    ],
+)
+def test_what_the_student_may_not_know_is_junk_only_where_much_is(instruction, answer, junk_share, is_fault):
+    reference = reference_of(pairs((instruction, answer)))
+    turn = reference.first_turns[0]
+    turn = turn.read(np.full((2, len(turn.answer)), 3.0))
+    check = Unrelated(reference, (), Mixture({turn.kind: Split(0.0, 1.0, 4.0, 1.0, junk_share)}, junk_share, 4.0))
+    losses = {query: np.full(len(query.positions), 3.0) for query in check.questions(turn, {})}
     assert (check.examine(turn, losses).probability > 0.4) == is_fault
 
 

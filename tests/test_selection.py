@@ -8,6 +8,7 @@ from helpers import kept, log, toy_rows, trained
 import srt
 from srt.scoring.degenerate import is_echo, is_loop
 from srt.selection.mixture import Mixture
+from srt.selection.selector import Selector
 
 
 @pytest.mark.parametrize("batch", [1, 8])
@@ -105,6 +106,33 @@ def test_a_weak_student_rejects_under_half_of_the_answers_that_it_does_not_know(
     mixture = Mixture.fit(values.tolist(), rng.normal(0, 1, 128).tolist())
     assert mixture.can_tell(False)
     assert least <= np.mean([mixture.junk_probability(value) > 0.4 for value in values]) <= most
+
+
+def test_tasks_that_the_student_cannot_do_leave_the_gate_on_for_the_others():
+    rng, kinds = np.random.default_rng(0), np.arange(300) % 3
+    values, decoys = rng.normal(8.0 * (kinds == 1), 1), rng.normal(0, 1, 300)
+    mixture = Mixture.fit(values.tolist(), decoys.tolist(), kinds.tolist(), kinds.tolist())
+    assert mixture.can_tell(False) and mixture.junk_probability(-1.0, kind=2) == 0
+    assert mixture.telling_split(2, 1) is mixture.splits[1]
+
+
+def test_sure_winners_are_left_to_the_training_pass_and_the_same_rows_win(student, monkeypatch):
+    def run():
+        trainer = trained(toy_rows(128), student, keep_ratio=0.5, learning_rate=0.0, per_device_train_batch_size=8)
+        assert all(each["ifd"] and each["rifd"] for each in log(trainer))
+        return {each["index"] for each in kept(trainer)}, sum(
+            each["tokens_scored"] for each in log(trainer, "steps")[1:]
+        )
+
+    winners, tokens = run()
+    monkeypatch.setattr(Selector, "favoured", lambda *_: set())
+    winners_when_all_are_read, more_tokens = run()
+    assert len(winners - winners_when_all_are_read) <= 2 and tokens < 0.9 * more_tokens
+
+
+def test_a_dirty_pool_still_fills_its_batches(student):
+    trainer = trained(toy_rows(128, spoiled=0.25), student, keep_ratio=0.5, per_device_train_batch_size=8)
+    assert len(kept(trainer)) >= 62
 
 
 def test_echoes_and_loops():

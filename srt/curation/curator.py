@@ -12,6 +12,7 @@ from srt.curation.window import Window
 from srt.distributed import Ranks
 from srt.reporting.records import StepRecord
 from srt.selection.decision import Decision
+from srt.selection.ranking import Lottery
 from srt.selection.selector import Selector
 
 Review = Callable[[Sequence[Decision], Sequence[np.ndarray]], list[Decision]]
@@ -46,16 +47,20 @@ class Curator:
 
         # Draw
         samples = rewriting.stand_ins(window) if rewriting else window.samples
+        lottery = Lottery(self.seed, window.step)
+        favoured = on_main(lambda: set() if rewriting else selector.favoured(samples, window.places, lottery))
 
         # Score
-        candidates = examiner.begin(samples, window.step, self.seed) if examiner else list(map(unscored, samples))
+        candidates = (
+            examiner.begin(samples, window.step, self.seed, favoured) if examiner else list(map(unscored, samples))
+        )
 
         # Decide. The teacher gets the faulty and suspect rows now, so that it works while the student trains.
         decisions = on_main(lambda: selector.screen(candidates, rewriting.corrected() if rewriting else ()))
         if rewriting:
             decisions = rewriting.exchange(decisions)
-        can_see, rng = bool(examiner and examiner.gate.is_active), np.random.default_rng([self.seed, window.step])
-        decisions = self._with_scores(on_main(lambda: selector.choose(decisions, window.places, can_see, rng)))
+        can_see = bool(examiner and examiner.gate.is_active)
+        decisions = self._with_scores(on_main(lambda: selector.choose(decisions, window.places, can_see, lottery)))
         seconds = time.monotonic() - started
 
         # Train. Between forward and backward, a row that fails a check on its whole answer loses its weight.

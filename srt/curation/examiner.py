@@ -14,7 +14,7 @@ from srt.data.sample import OK, Sample
 from srt.distributed import Ranks
 from srt.kernels.tree import Query
 from srt.reporting.records import StepRecord
-from srt.scoring.estimates import Estimator, Glance, paired, sketch
+from srt.scoring.estimates import Estimator, Glance, Line, is_current, paired, sketch
 from srt.scoring.neighbours import MIXED
 from srt.scoring.reference import Reference
 from srt.scoring.scores import Scorer, Scores
@@ -26,8 +26,9 @@ from srt.selection.gate import Gate, GateHistory, relevance_of
 _WARM_UP_ROWS = 32  # or more, if they are short
 _WARM_UP_TOKENS = 3000
 _WARM_UP_EXACT = 12
-_ROWS_PER_EXACT = 24
+_ROWS_PER_EXACT = 48
 _PAIRS_REMEMBERED = 96
+_LITTLE_JUNK = 0.05
 _MOST_EXACT, _MOST_DECOYS = 4, 32  # in a step
 # A task's rows share most of their tokens, so its decoys are cheap, and it needs its own to be judged at all.
 _DECOYS_PER_MIXED_ROW, _DECOYS_PER_ROW_OF_A_KIND = 1 / 8, 1 / 2
@@ -50,16 +51,19 @@ class Examiner:
     def __init__(self, scorer: Scorer, reference: Reference, depth: Depth, is_exact: bool, checks: bool) -> None:
         self.scorer, self.reference, self.depth, self.is_exact, self.checks = scorer, reference, depth, is_exact, checks
         self.history = GateHistory()
-        self.pairs: list[list[list[float]]] = []  # sketches of rows that were also scored in full
-        self.answer_pairs: list[list[float]] = []  # their first line, for every row whose answers were read in full
+        self.pairs: list[list[Line]] = []  # sketches of rows that were also scored in full
+        self.answer_pairs: list[Line] = []  # their first line, for every row whose answers were read in full
         self.gate, self.estimator = Gate(reference, self.history, {}), Estimator.fit([], [])
         self.decoy_scores: list[Scores] = []
         self._history_so_far = self.history
         self._alone = scorer.student.alone()
         self._seconds_alone = 0.0
 
-    def begin(self, samples: Sequence[Sample], step: int, seed: int) -> list[Candidate]:
-        """Examine a step's window, beside fresh decoys and a few rows scored in full."""
+    def begin(self, samples: Sequence[Sample], step: int, seed: int, favoured: Collection[int] = ()) -> list[Candidate]:
+        """Examine a step's window, beside fresh decoys and a few rows scored in full.
+
+        `favoured` rows will be trained on unless they are faulty. Where few are, they are left to the training pass.
+        """
         rng = random.Random(f"{seed}/{step}")
         self.scorer.student.tokens_forwarded = self._alone.tokens_forwarded = self._seconds_alone = 0
         if not self.pairs:
@@ -68,7 +72,8 @@ class Examiner:
         exact = rng.sample(usable, min(len(usable), _MOST_EXACT, _quota(len(samples), _ROWS_PER_EXACT, step)))
         rows = self._rows(samples)
         decoys = self._decoys(rows, rng)[:_MOST_DECOYS]
-        candidates, decoys, losses = self._read(rows, self.depth, exact, decoys)
+        left = favoured if favoured and self._has_little_junk() else ()
+        candidates, decoys, losses = self._read(rows, self.depth, exact, decoys, left)
         self._calibrate(decoys, losses)
         return self._judged(candidates, self.scorer.student)
 
@@ -92,9 +97,9 @@ class Examiner:
     def remember(self, candidates: Sequence[Candidate]) -> None:
         inspections = (each.inspection for each in candidates)
         self.history = self._history_so_far.with_rows(inspections, self.gate.is_active)
-        self.pairs = [*self.pairs, *_pairs(each for each in candidates if not each.estimated)][-_PAIRS_REMEMBERED:]
         whole = _pairs(each for each in candidates if each.is_whole)
-        self.answer_pairs = [*self.answer_pairs, *(lines[0] for lines in whole)][-_PAIRS_REMEMBERED:]
+        self.pairs = [*self.pairs, *(pair for row, pair in whole.items() if not row.estimated)][-_PAIRS_REMEMBERED:]
+        self.answer_pairs = [*self.answer_pairs, *(pair[0] for pair in whole.values())][-_PAIRS_REMEMBERED:]
 
     def describe(self, record: StepRecord, ranks: Ranks) -> StepRecord:
         """The record, with the gate's state and what the step's scoring cost."""
@@ -112,7 +117,11 @@ class Examiner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history = GateHistory(**state["gate"])
-        self.pairs, self.answer_pairs = state["pairs"], state["answer_pairs"]
+        self.pairs, self.answer_pairs = list(filter(is_current, state["pairs"])), state["answer_pairs"]
+
+    def _has_little_junk(self) -> bool:
+        mixture = Gate(self.reference, self.history, {}).mixture
+        return mixture is not None and mixture.junk_share < _LITTLE_JUNK
 
     def _warm_up(self, rng: random.Random) -> None:
         """Rows from all over the pool give the gate and the estimates a history before the first step."""
@@ -146,7 +155,12 @@ class Examiner:
         return decoys
 
     def _read(
-        self, rows: Sequence[Candidate], depth: Depth, exact: Collection[int], decoys: Sequence[Candidate]
+        self,
+        rows: Sequence[Candidate],
+        depth: Depth,
+        exact: Collection[int],
+        decoys: Sequence[Candidate],
+        left_to_training: Collection[int] = (),
     ) -> tuple[list[Candidate], list[Candidate], Losses]:
         """One round of passes, in which texts that start alike are read once."""
         exactly = {row for place, row in enumerate(rows) if row.turns and (self.is_exact or place in exact)}
@@ -154,7 +168,7 @@ class Examiner:
         for row in rows:
             if row in exactly or depth == Depth.WHOLE or not is_read_by_training(row.sample):
                 in_context |= {turn: turn.whole_query for turn in row.turns}
-            elif depth == Depth.HEAD:
+            elif depth == Depth.HEAD and row.sample.index not in left_to_training:
                 in_context |= {turn: turn.head_query for turn in row.turns[:1]}
         glances = {
             row: Glance.queries(row.sample, row.turns[0], self.scorer, self.reference.blank)
@@ -207,13 +221,13 @@ class Examiner:
         return self.estimator.scores(row.sample, sketch(row.sample, row.turns, row.glance))
 
 
-def _pairs(candidates: Iterable[Candidate]) -> list[list[list[float]]]:
+def _pairs(candidates: Iterable[Candidate]) -> dict[Candidate, list[Line]]:
     """Each row is sketched as if only its head had been read, which is when estimates matter most."""
-    return [
-        paired(sketch(each.sample, [each.turns[0].only_head()], each.glance), each.scores)
+    return {
+        each: paired(sketch(each.sample, [each.turns[0].only_head()], each.glance), each.scores)
         for each in candidates
         if each.glance and each.scores.status == OK
-    ]
+    }
 
 
 def unscored(sample: Sample) -> Candidate:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +14,11 @@ from srt.scoring.scores import Scorer, Scores
 from srt.scoring.turns import Turn
 
 _START_TOKENS = 4  # after these, it hardly matters how a text was introduced
-# Each quantity has a raw value and two features. These weights on the features serve until the data gives better.
-_USUAL_WEIGHTS = np.array([(1.1, -0.7), (0.0, -2.2), (0.8, -0.8), (-0.2, -1.7)])
-_TRUST_IN_USUAL = np.diag([0.3, 0.2])
+_TRUST_IN_USUAL = 0.25
+# The weights on each line's features, which serve until the data gives better.
+_USUAL_WEIGHTS = ((1.1, -0.7), (0.0, -1.3, -1.0, -7.5), (0.8, -0.8), (0.05, -1.6, -2.3, -0.55))
+
+Line = list[float]  # one quantity of one row: a raw value and its features, and in a pair then the true value
 
 
 class Glance(NamedTuple):
@@ -28,17 +31,18 @@ class Glance(NamedTuple):
 
     @staticmethod
     def queries(sample: Sample, first: Turn, scorer: Scorer, blank: Tokens) -> list[Query]:
+        """A line break stands for the reverse request, whose ten tokens would add a third to the cost of a row."""
         answer, instruction = first.answer[:_START_TOKENS], sample.instruction_ids[:_START_TOKENS]
         return [
             Query.of(blank, first.head),
             scorer.alone(answer),
-            scorer.reverse(answer, instruction),
+            Query.of(scorer.start + answer + scorer.request[:1], instruction),
             scorer.alone(instruction),
         ]
 
 
-def sketch(sample: Sample, turns: Sequence[Turn], glance: Glance) -> np.ndarray:
-    """A raw value and two features for each of: the answer's loss, log IFD, the instruction's loss, and log r-IFD."""
+def sketch(sample: Sample, turns: Sequence[Turn], glance: Glance) -> list[Line]:
+    """A line for each of: the answer's loss, log IFD, the instruction's loss, and log r-IFD."""
     answer, instruction, head = sample.response_ids, sample.instruction_ids, turns[0].head
     read = np.concatenate([turn.losses[: len(turn.answer)] for turn in turns])
     seen = instruction[: len(glance.instruction)]
@@ -47,56 +51,66 @@ def sketch(sample: Sample, turns: Sequence[Turn], glance: Glance) -> np.ndarray:
         1 - len(part) / len(whole) for part, whole in ((read, answer), (head, answer), (seen, instruction))
     )
     saved = alone.sum() - read[: len(head)].sum()
-    saved_in_reverse = glance.instruction_alone.sum() - glance.instruction.sum()
-    # Past the first tokens, one side mostly saves on the words that it shares with the other.
-    return np.array(
-        [
-            (read.mean(), unread, unread * read.mean()),
-            (-saved / len(answer), past_head, _shared(answer, instruction, head, instruction) / len(answer)),
-            (glance.instruction.mean(), unseen, unseen * glance.instruction.mean()),
-            (
-                -saved_in_reverse / len(instruction),
-                1 - (1 - unseen) * min(1, _START_TOKENS / len(answer)),
-                _shared(answer, instruction, head[:_START_TOKENS], seen) / len(instruction),
-            ),
-        ]
-    )
+    reverse = (glance.instruction.sum() - glance.instruction_alone.sum()) / len(instruction)
+    # Past the first tokens, one side mostly saves on the words and phrases that it shares with the other.
+    phrases = (set(pairwise(answer)) & set(pairwise(instruction))) - set(pairwise(head))
+    counts = (_shared(answer, instruction, head, instruction), len(phrases), len(turns) - 1)
+    lines = [
+        (read.mean(), unread, unread * read.mean()),
+        (-saved / len(answer), past_head, *(count / len(answer) for count in counts)),
+        (glance.instruction.mean(), unseen, unseen * glance.instruction.mean()),
+        (
+            reverse,
+            1 - (1 - unseen) * min(1, _START_TOKENS / len(answer)),
+            _shared(answer, instruction, head[:_START_TOKENS], seen) / len(instruction),
+            1 - unseen,
+            reverse,
+        ),
+    ]
+    return [list(map(float, line)) for line in lines]
 
 
-def paired(sketched: np.ndarray, exact: Scores) -> list[list[float]]:
-    """A sketch with the true values as its last column."""
+def paired(sketched: Sequence[Line], exact: Scores) -> list[Line]:
     truth = [exact.loss_response, math.log(exact.ifd or 1), exact.loss_instruction, math.log(exact.rifd or 1)]
-    return np.column_stack([sketched, np.array(truth, dtype=float)]).tolist()
+    return [[*line, true or 0.0] for line, true in zip(sketched, truth, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
 class Estimator:
-    weights: np.ndarray
+    weights: list[np.ndarray]
     errors: dict[str, float]  # the median relative error of IFD and of r-IFD, on the rows that it was fitted to
 
     @classmethod
-    def fit(cls, pairs: Sequence[list[list[float]]], answer_pairs: Sequence[list[float]]) -> "Estimator":
+    def fit(cls, pairs: Sequence[list[Line]], answer_pairs: Sequence[Line]) -> "Estimator":
         """The training pass gives the true loss of each answer that it reads, so that has pairs of its own."""
+        weights, errors = [np.array(usual) for usual in _USUAL_WEIGHTS], []
         if not pairs:
-            return cls(_USUAL_WEIGHTS, {})
-        weights, errors = _USUAL_WEIGHTS.copy(), []
-        for quantity, rows in enumerate([np.array(answer_pairs), *np.array(pairs).transpose(1, 0, 2)[1:]]):
-            features, gap = rows[:, 1:3], rows[:, 3] - rows[:, 0]
-            left = gap - features @ weights[quantity]
-            weights[quantity] += np.linalg.solve(features.T @ features + _TRUST_IN_USUAL, features.T @ left)
+            return cls(weights, {})
+        _, *others = zip(*pairs, strict=True)
+        for own, lines in zip(weights, map(np.array, (answer_pairs, *others)), strict=True):
+            features, gap = lines[:, 1:-1], lines[:, -1] - lines[:, 0]
+            inertia = features.T @ features + _TRUST_IN_USUAL * np.eye(len(own))
+            own += np.linalg.solve(inertia, features.T @ (gap - features @ own))
             # Least squares centres the mean. The charts show that for the answer's loss, and medians for the rest.
             telling = features[:, 0] > 0.3
-            if quantity and telling.sum() >= 8:
-                weights[quantity, 0] += np.median((gap - features @ weights[quantity])[telling] / features[telling, 0])
-            errors.append(float(np.median(np.abs(np.expm1(features @ weights[quantity] - gap)))))
+            if own is not weights[0] and telling.sum() >= 8:
+                own[0] += np.median((gap - features @ own)[telling] / features[telling, 0])
+            errors.append(float(np.median(np.abs(np.expm1(features @ own - gap)))))
         return cls(weights, {"ifd_error": errors[1], "rifd_error": errors[3]})
 
-    def scores(self, sample: Sample, sketched: np.ndarray) -> Scores:
-        answer, log_ifd, instruction, log_rifd = sketched[:, 0] + (sketched[:, 1:] * self.weights).sum(axis=1)
+    def scores(self, sample: Sample, sketched: Sequence[Line]) -> Scores:
+        answer, log_ifd, instruction, log_rifd = (
+            raw + own @ features for own, (raw, *features) in zip(self.weights, sketched, strict=True)
+        )
         answer, instruction = np.maximum((answer, instruction), 0)
         return Scores.of(
             sample, [float(each) for each in (answer, answer - log_ifd, instruction, instruction - log_rifd)]
         )
+
+
+def is_current(pair: Sequence[Line]) -> bool:
+    """Whether a saved pair has today's features."""
+    return [len(line) - 2 for line in pair] == list(map(len, _USUAL_WEIGHTS))
 
 
 def _shared(answer: Tokens, instruction: Tokens, answer_read: Tokens, instruction_read: Tokens) -> int:

@@ -11,13 +11,12 @@ from srt.data.encoding import Encoder
 from srt.data.sample import OK, Sample, Tokens, shared_length
 from srt.scoring.neighbours import MIXED, Neighbours
 from srt.scoring.scores import start_token
-from srt.scoring.turns import Turn, texts_of_turns
+from srt.scoring.turns import Turn, edges_of, texts_of_turns
 
 BRIEF = -1  # the kind of mixed rows with an answer of a few tokens, which has little to show its relevance by
-_BRIEF_TOKENS = 4
+_BRIEF_TOKENS, _BRIEF_BYTES = 4, 12  # a number takes a token for each digit
 _HEAD_TOKENS = 12
 _HEAD_BYTES = 44  # where a tokenizer cuts the pool's language finely, it takes more tokens to say as much
-_MOST_CHARACTERS = 2000
 
 
 class Openings:
@@ -83,12 +82,12 @@ class Reference:
         return None
 
     def _instructions(self, texts: Sequence[str]) -> list[Tokens]:
-        edges = [text[:_MOST_CHARACTERS] + text[_MOST_CHARACTERS:][-_MOST_CHARACTERS:] for text in texts]
-        return self.encoder.text_ids(edges) if edges else []
+        return self.encoder.text_ids(list(map(edges_of, texts))) if texts else []
 
     def _turn(self, sample: Sample, start: int, stop: int, asked: str, said: str, instruction: Tokens) -> Turn:
         answer, kind = sample.ids[start:stop], self.neighbours.kind(instruction)
         opening = self.openings.length(answer)
+        is_brief = len(answer) - opening <= _BRIEF_TOKENS or len(said.encode()) <= _BRIEF_BYTES
         return Turn(
             context=sample.ids[:start],
             answer=answer,
@@ -96,7 +95,7 @@ class Reference:
             asked=asked,
             said=said,
             instruction=instruction,
-            kind=BRIEF if kind == MIXED and len(answer) - opening <= _BRIEF_TOKENS else kind,
+            kind=BRIEF if kind == MIXED and is_brief else kind,
             opening=opening,
             head=answer[: opening + self.head_tokens],
         )

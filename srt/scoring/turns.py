@@ -9,6 +9,8 @@ import numpy as np
 from srt.data.sample import IGNORED, Sample, Tokens, answer_places
 from srt.kernels.tree import Query
 
+_MOST_CHARACTERS = 2000
+
 
 @dataclass(frozen=True, eq=False)
 class Turn:
@@ -27,6 +29,11 @@ class Turn:
     @property
     def is_whole(self) -> bool:
         return len(self.losses) >= len(self.answer)
+
+    @property
+    def tokens_per_byte(self) -> float:
+        """Of what was asked. A tokenizer cuts finely the languages that its model has seen little of."""
+        return len(self.instruction) / max(1, len(edges_of(self.asked).encode()))
 
     @property
     def surprise(self) -> np.ndarray:
@@ -51,6 +58,11 @@ class Turn:
         """From the predictions for each token of the row, which are NaN where it has no label."""
         own = predictions[:, len(self.context) : len(self.context) + len(self.answer + self.ending)]
         return self.read(own[:, np.logical_and.accumulate(np.isfinite(own[0]))])
+
+
+def edges_of(text: str) -> str:
+    """A long text without its middle."""
+    return text[:_MOST_CHARACTERS] + text[_MOST_CHARACTERS:][-_MOST_CHARACTERS:]
 
 
 def is_read_by_training(sample: Sample) -> bool:

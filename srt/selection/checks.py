@@ -22,6 +22,8 @@ from srt.scoring.turns import Turn
 from srt.selection.mixture import Mixture
 
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
+_BRIEF_LOOKALIKES, _FOREIGN_LOOKALIKES = 0.1, 0.15  # the share of such sound answers that look like decoys
+_FINELY_CUT = (0.38, 0.5)  # tokens a byte. A tokenizer's own languages take about 0.25
 _LEAST_PEERS = 8
 _LAST_LINE_TOKENS = 16
 _SECOND_LOOK = 4  # times as many tokens as the first, which are read only where those look bad
@@ -137,26 +139,38 @@ class Unrelated(Check):
     unit = "nats that the instruction saves on the answer's first tokens"
 
     def questions(self, turn: Turn, losses: Losses) -> list[Query]:
-        """A story or a program may open in a way that would suit any instruction, and only then come to the point."""
         if len(turn.losses) < len(turn.head):
             return []
-        first = self.after_blank(turn.head)
-        longer = turn.answer[: turn.opening + _SECOND_LOOK * self.reference.head_tokens]
-        has_more = len(longer) >= len(turn.head) + 16
-        looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.1
-        if not (has_more and looks_bad):
+        first, longer = self.after_blank(turn.head), self._second_look(turn, losses)
+        if not longer:
             return [first]
-        in_context = [] if turn.is_whole else [Query.of(turn.context, longer)]
-        return [first, *in_context, self.after_blank(longer)]
+        return [first, self.after_blank(longer), *([] if turn.is_whole else [Query.of(turn.context, longer)])]
 
     def examine(self, turn: Turn, losses: Losses) -> Finding | None:
-        if not (queries := self.questions(turn, losses)):
+        if len(turn.losses) < len(turn.head):
             return None
-        saved = _saved(losses[queries[-1]], losses[queries[1]] if len(queries) == 3 else turn.losses)
+        longer = self._second_look(turn, losses)
+        in_context = losses[Query.of(turn.context, longer)] if longer and not turn.is_whole else turn.losses
+        saved = _saved(losses[self.after_blank(longer or turn.head)], in_context)
         head, rest = float(saved[: len(turn.head)].sum()), saved[len(turn.head) :]
-        # A name or a number may be a fact that the student doesn't know, which no instruction can help it with.
-        shift = min((6 - rest.sum()) / 1.5, 1.5) if len(rest) else -1.2 * (turn.kind == BRIEF)
-        return Finding(self.cause, head, float(expit(logit(self._probability(turn, head)) + shift)))
+        shift = min((5 - rest.sum()) / 1.5, 3) if len(rest) else 0
+        looks_like_junk = expit(logit(self._probability(turn, head)) + shift)
+        return Finding(self.cause, head, float(looks_like_junk * self._junk_among_lookalikes(turn)))
+
+    def _second_look(self, turn: Turn, losses: Losses) -> Tokens:
+        """A story or a program may open in a way that would suit any instruction, and only then come to the point."""
+        first, longer = (
+            self.after_blank(turn.head),
+            turn.answer[: turn.opening + _SECOND_LOOK * self.reference.head_tokens],
+        )
+        looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.03
+        return longer if looks_bad and len(longer) >= len(turn.head) + 16 else ()
+
+    def _junk_among_lookalikes(self, turn: Turn) -> float:
+        """A right answer also looks like junk, if it is a fact that the student lacks or in a language that it does."""
+        split = self.relevance and self.relevance.splits.get(turn.kind)
+        foreign = float(np.interp(turn.tokens_per_byte, _FINELY_CUT, (0, _FOREIGN_LOOKALIKES)))
+        return max(0.0, 1 - max(foreign, _BRIEF_LOOKALIKES * (turn.kind == BRIEF)) / split.junk_share) if split else 0.0
 
     def _probability(self, turn: Turn, saved: float) -> float:
         return min(self.relevance.junk_probability(saved, turn.kind), 0.99) if self.relevance else 0.0

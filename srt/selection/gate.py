@@ -97,7 +97,7 @@ class Gate:
         if self.mixture is None:  # too few rows to calibrate on
             return corrects
         kind, finding = inspection.relevance[-1]
-        split = self.mixture.splits.get(kind) or self.mixture.splits.get(MIXED)
+        split = self.mixture.telling_split(kind, MIXED)
         if corrects:  # the teacher may know what the student can't see, so only clear evidence counts against it
             return split is None or split.junk_probability(finding.evidence, prior=0.5) < 0.9
         return split is not None and split.is_clearly_clean(finding.evidence)

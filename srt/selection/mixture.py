@@ -108,7 +108,8 @@ class Mixture:
         separations = _separation(mean, deviation)[group]
         prior = _less_the_unreadable(share, separations)
         splits = [Split(*map(float, each)) for each in zip(centre, spread, mean, deviation, prior, strict=True)]
-        separation = np.average(separations, weights=weights)
+        # Tasks that the student can't do yet must not blind the gate to those that it can.
+        separation = max(np.average(separations, weights=weights), np.quantile(separations, 0.75))
         junk_share = np.average(share[group], weights=weights)
         return cls(dict(zip(nulls, splits, strict=True)), float(junk_share), float(separation))
 
@@ -119,6 +120,11 @@ class Mixture:
     def can_tell(self, could_before: bool) -> bool:
         needed = _MOSTLY_JUNK_SEPARATION if self.is_mostly_junk else _LEAST_SEPARATION
         return self.separation * (1 + _HYSTERESIS * could_before) >= needed
+
+    def telling_split(self, *kinds: int) -> Split | None:
+        """That of the first kind whose rows stand clear of its decoys, or else of the first that has one."""
+        splits = [self.splits[kind] for kind in kinds if kind in self.splits]
+        return min(splits, key=lambda split: split.separation < _LEAST_SEPARATION, default=None)
 
     def junk_probability(self, value: float, kind: int = 0) -> float:
         return self.splits[kind].junk_probability(value) if kind in self.splits else 0.0

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from srt.options import CurationOptions, Mode, Reason, SelectionPolicy
 from srt.reflection.protocol import Verdict
 from srt.selection.decision import Candidate, Decision, Policy, Rule
 from srt.selection.overrides import OVERRIDE, Choice, Overrides
-from srt.selection.ranking import calibrated_priorities, weights
+from srt.selection.ranking import MOST_LEAN, Lottery, calibrated_priorities, weights
 from srt.selection.repeats import Repeat, Repeats
 from srt.selection.tally import Tally
 
@@ -55,6 +56,16 @@ class Selector:
     def cost(self, decisions: Iterable[Decision]) -> int:
         return sum(self.size(each.sample) for each in decisions)
 
+    def favoured(self, samples: Sequence[Sample], places: int, lottery: Lottery) -> set[int]:
+        """The rows whose lot wins them a place, whatever anyone's scores turn out to be."""
+        if self.policy or self.selection != SelectionPolicy.CALIBRATED or self.options.share_kept == 1:
+            return set()
+        lots = {each.index: lottery.lot(each.index, self.times_trained[each.index]) for each in samples}
+        ranked = sorted(samples, key=lambda each: -lots[each.index])
+        ends = zip(ranked, accumulate(map(self.size, ranked)), strict=True)
+        best_loser = next((lots[each.index] for each, end in ends if end > places), -math.inf)
+        return {index for index, lot in lots.items() if lot > best_loser + MOST_LEAN}
+
     def screen(self, candidates: Sequence[Candidate], corrected: Container[int] = ()) -> list[Decision]:
         """Reject each row that must not be trained on, whatever else the window holds. The rest are `selected`."""
         return [self._screened(candidate, corrected) for candidate in candidates]
@@ -75,12 +86,12 @@ class Selector:
             return replace(rewrite, has_place=True)
         return rewrite.rejected(Reason.NOT_IMPROVED, rewrite.cause or verdict, rewrite.evidence)
 
-    def choose(
-        self, decisions: Sequence[Decision], places: int, can_see: bool, rng: np.random.Generator
-    ) -> list[Decision]:
+    def choose(self, decisions: Sequence[Decision], places: int, can_see: bool, lottery: Lottery) -> list[Decision]:
         """Give the window's places to the best of the sound rows, and weigh those."""
         sound = [each for each in decisions if each.is_kept and not each.has_place]
-        priorities = dict(zip(sound, self._priorities([each.candidate for each in sound], can_see, rng), strict=True))
+        priorities = dict(
+            zip(sound, self._priorities([each.candidate for each in sound], can_see, lottery), strict=True)
+        )
         ranked = {each: priority for each, priority in priorities.items() if priority is not None}
         chosen = sorted(ranked, key=ranked.__getitem__, reverse=True)
         if self.options.share_kept < 1 or self.options.rewrite_share:  # otherwise no sound row ever loses its place
@@ -185,9 +196,7 @@ class Selector:
         ]
         return next((bound[1:] for bound in bounds if bound[0]), None)
 
-    def _priorities(
-        self, candidates: list[Candidate], can_see: bool, rng: np.random.Generator
-    ) -> Sequence[float | None]:
+    def _priorities(self, candidates: list[Candidate], can_see: bool, lottery: Lottery) -> Sequence[float | None]:
         if self.policy and candidates:
             priorities = list(self.policy(candidates))
             if len(priorities) != len(candidates) or any(each is not None and math.isnan(each) for each in priorities):
@@ -196,16 +205,16 @@ class Selector:
         if self.selection == SelectionPolicy.TOP_IFD:
             return [each.scores.ifd for each in candidates]
         if self.selection == SelectionPolicy.RANDOM:
-            return rng.random(len(candidates)).tolist()
-        return calibrated_priorities(candidates, self._difficulty(candidates, can_see), rng)
+            return np.random.default_rng(lottery).random(len(candidates)).tolist()
+        return calibrated_priorities(candidates, self._difficulty(candidates, can_see), lottery)
 
     def _difficulty(self, candidates: Sequence[Candidate], can_see: bool) -> np.ndarray:
         """IFD as a quantile of recent rows. Without a gate, a high IFD is as likely to mean junk, so all are equal."""
         if self.selection == SelectionPolicy.RANDOM or (self.selection == SelectionPolicy.CALIBRATED and not can_see):
             return np.full(len(candidates), 0.5)
-        own = [each.scores.ifd or 0.0 for each in candidates]
-        recent = np.sort([*self.recent_ifd, *own])
-        return np.searchsorted(recent, own) / max(1, len(recent))
+        own = [each.scores.ifd for each in candidates]
+        recent = np.sort([*self.recent_ifd, *(ifd for ifd in own if ifd is not None)])
+        return np.searchsorted(recent, [ifd or 0.0 for ifd in own]) / max(1, len(recent))
 
     def _credit(
         self, decisions: Sequence[Decision], places: int, taken: Container[Decision] | None = None
