@@ -101,7 +101,7 @@ def test_a_small_budget_lasts_the_run_and_its_end_is_announced(student, capsys):
     teacher = Replaying()
     trainer = taught(student, teacher, rewrite_share=0.5, teacher_max_calls=8)
     asked = [step["teacher"]["asked"] for step in log(trainer, "steps")]
-    assert asked[5] <= 5 and asked[-1] == len(teacher.asked) == 8
+    assert asked[3] <= 6 and asked[5] < 8 and asked[-1] == len(teacher.asked) == 8
     assert {rewrites for rewrites, _ in batches(trainer)[1:]} == {2}
     uses = Counter(each["index"] for each in kept(trainer) if each["origin"] == "rewrite")
     assert len(uses) == 8 and max(uses.values()) <= 5

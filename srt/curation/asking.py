@@ -17,7 +17,8 @@ from srt.selection.selector import Selector
 
 _STEPS_AHEAD = 2  # whose rewrites are asked for while this one trains
 _STEPS_BETWEEN_USES = 4  # of one rewrite
-_MOST_UP_FRONT = 0.4  # of the budget, to allow for that
+_MOST_UP_FRONT = 0.7  # of the budget, to allow for that
+_BUYING_SHARE = 0.8  # of the run. A rewrite that comes after that has few steps left to be used in
 _MANY_PASSES = 5
 _WEAK = (Reason.OUTRANKED, Reason.TOO_EASY)  # such a row has no fault, and gets a harder instruction
 
@@ -96,7 +97,7 @@ class Asker:
         queue, window, budget = self.queue, batch.window, self.options.teacher_max_calls
         batches = (len(queue.accepted) + queue.rewrites_expected) * batch.usual_row / batch.quota
         head_start = budget if batches < 1 else _MOST_UP_FRONT * budget if batches < _STEPS_BETWEEN_USES else 0
-        return self._is_due(window, window.steps, head_start)
+        return self._is_due(window, math.ceil(_BUYING_SHARE * window.steps), head_start)
 
     def _send_sound(self, sound: Sequence[Decision], batch: Batch, most: float) -> None:
         askable = (each for each in sound if self.queue.may_ask(each.sample))
@@ -135,8 +136,8 @@ class Asker:
 
 
 def _promise(decision: Decision) -> float:
-    """A long answer gets a long rewrite to learn from, which is accepted only if there is an r-IFD to lower."""
-    return len(decision.sample.response_ids) * (decision.candidate.scores.rifd or 1.0)
+    """A rewrite is accepted only if there is an r-IFD to lower. Among such rows, a long one has more to learn from."""
+    return len(decision.sample.response_ids) ** 0.25 * (decision.candidate.scores.rifd or 1.0)
 
 
 def _most_doubtful_first(decisions: Sequence[Decision]) -> list[Decision]:

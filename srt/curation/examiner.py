@@ -77,11 +77,22 @@ class Examiner:
         self._calibrate(decoys, losses)
         return self._judged(candidates, self.scorer.student)
 
-    def examine(self, samples: Sequence[Sample], depth: Depth, exactly: bool = False) -> list[Candidate]:
+    def examine(self, samples: Sequence[Sample], depth: Depth) -> list[Candidate]:
         """Examine more rows under this step's calibration."""
-        candidates, _, losses = self._read(self._rows(samples), depth, range(len(samples) if exactly else 0), [])
+        candidates, _, losses = self._read(self._rows(samples), depth)
         self.gate.losses |= losses
         return self._judged(candidates, self.scorer.student)
+
+    def compare(self, new: Sequence[Sample], old: Sequence[Sample]) -> tuple[list[Candidate], list[Scores]]:
+        """Examine rewrites in full, and score the rows that they would replace, whose text is partly the same."""
+        asked = [self.scorer.queries(sample) if sample.status == OK else [] for sample in old]
+        unknown = [query for query in chain(*asked) if query not in self.gate.losses]
+        rows = self._rows(new)
+        long_looks = [self.gate.unrelated.long_look(row.turns[-1]) for row in rows if row.turns]
+        candidates, _, losses = self._read(rows, Depth.WHOLE, exact=range(len(rows)), others=unknown + long_looks)
+        self.gate.losses |= losses
+        scores = [self.scorer.exact(*each, self.gate.losses) for each in zip(old, asked, strict=True)]
+        return self._judged(candidates, self.scorer.student), scores
 
     def complete(self, candidates: Sequence[Candidate], predictions: Sequence[np.ndarray]) -> list[Candidate]:
         """Examine rows again on this rank alone, given the training pass's predictions for each of their tokens."""
@@ -158,9 +169,10 @@ class Examiner:
         self,
         rows: Sequence[Candidate],
         depth: Depth,
-        exact: Collection[int],
-        decoys: Sequence[Candidate],
+        exact: Collection[int] = (),
+        decoys: Sequence[Candidate] = (),
         left_to_training: Collection[int] = (),
+        others: Sequence[Query] = (),
     ) -> tuple[list[Candidate], list[Candidate], Losses]:
         """One round of passes, in which texts that start alike are read once."""
         exactly = {row for place, row in enumerate(rows) if row.turns and (self.is_exact or place in exact)}
@@ -177,6 +189,7 @@ class Examiner:
         }
         queries = [
             *in_context.values(),
+            *others,
             *chain(*glances.values(), *(self.scorer.queries(row.sample) for row in exactly)),
         ]
         predictions = self.scorer.student.predictions(queries, with_entropy=self.checks and bool(in_context))

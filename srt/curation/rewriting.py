@@ -44,9 +44,10 @@ class Rewriting:
         """Old and new are scored in full, under the same weights."""
         ahead, reused = self._examine(errand.ahead, Depth.HEAD), self._examine(errand.reused, Depth.HEAD)
         released = self._examine(errand.released, Depth.WHOLE)
-        rewrites = self._examine([trial.new for trial in errand.trials if trial.new], Depth.WHOLE, exactly=True)
         contests = [trial for trial in errand.trials if trial.job.is_contest]
-        olds = dict(zip(contests, self.examiner.scorer.score([trial.old for trial in contests]), strict=True))
+        new = [trial.new for trial in errand.trials if trial.new]
+        rewrites, old_scores = self.examiner.compare(new, [trial.old for trial in contests]) if new else ([], [])
+        olds = dict(zip(contests, old_scores, strict=True))
 
         def decide(schedule: Schedule) -> None:
             screen, corrected, batch = schedule.selector.screen, schedule.queue.corrected, schedule.batch
@@ -66,13 +67,14 @@ class Rewriting:
             rewrite.scores,
             self.examiner.scorer.student.rounding,
             corrects=job.corrects,
-            passes_checks=decision.is_kept and self.examiner.gate.admits_rewrite(rewrite.inspection, job.corrects),
+            passes_checks=decision.is_kept
+            and self.examiner.gate.admits_rewrite(rewrite.turns, rewrite.inspection, job.corrects),
         )
         schedule.queue.conclude(trial, verdict, old, rewrite.scores)
         return schedule.selector.judged(decision, verdict)
 
-    def _examine(self, samples: Sequence[Sample], depth: Depth, exactly: bool = False) -> list[Candidate]:
-        return self.examiner.examine(samples, max(depth, self.examiner.depth), exactly) if samples else []
+    def _examine(self, samples: Sequence[Sample], depth: Depth) -> list[Candidate]:
+        return self.examiner.examine(samples, max(depth, self.examiner.depth)) if samples else []
 
     def _on_main(self, act: Callable[Concatenate[Schedule, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.ranks.from_main(lambda: act(cast(Schedule, self._schedule), *args, **kwargs))

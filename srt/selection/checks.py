@@ -16,6 +16,7 @@ from scipy.special import expit, logit, logsumexp
 from srt.data.sample import Tokens
 from srt.kernels.tree import Query
 from srt.scoring.degenerate import is_echo, repeated_phrase
+from srt.scoring.neighbours import MIXED
 from srt.scoring.reference import BRIEF, Reference
 from srt.scoring.student import Losses
 from srt.scoring.turns import Turn
@@ -24,6 +25,7 @@ from srt.selection.mixture import Mixture
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
 _BRIEF_LOOKALIKES, _FOREIGN_LOOKALIKES = 0.1, 0.15  # the share of such sound answers that look like decoys
 _FINELY_CUT = (0.38, 0.5)  # tokens a byte. A tokenizer's own languages take about 0.25
+_STRICTER_IN_A_TASK = 0.5  # in log odds. A task can spare a right row, since it has many like it
 _LEAST_PEERS = 8
 _LAST_LINE_TOKENS = 16
 _SECOND_LOOK = 4  # times as many tokens as the first, which are read only where those look bad
@@ -153,16 +155,23 @@ class Unrelated(Check):
         in_context = losses[Query.of(turn.context, longer)] if longer and not turn.is_whole else turn.losses
         saved = _saved(losses[self.after_blank(longer or turn.head)], in_context)
         head, rest = float(saved[: len(turn.head)].sum()), saved[len(turn.head) :]
-        shift = min((5 - rest.sum()) / 1.5, 3) if len(rest) else 0
+        shift = min((5 - rest.sum()) / 1.5, 3) if len(rest) else _STRICTER_IN_A_TASK * (turn.kind > MIXED)
         looks_like_junk = expit(logit(self._probability(turn, head)) + shift)
         return Finding(self.cause, head, float(looks_like_junk * self._junk_among_lookalikes(turn)))
 
+    def long_look(self, turn: Turn) -> Query:
+        return self.after_blank(self._longer(turn))
+
+    def saved_in_long_look(self, turn: Turn, losses: Losses) -> float:
+        """For a turn that has been read whole."""
+        return float(_saved(losses[self.long_look(turn)], turn.losses).sum())
+
+    def _longer(self, turn: Turn) -> Tokens:
+        return turn.answer[: turn.opening + _SECOND_LOOK * self.reference.head_tokens]
+
     def _second_look(self, turn: Turn, losses: Losses) -> Tokens:
         """A story or a program may open in a way that would suit any instruction, and only then come to the point."""
-        first, longer = (
-            self.after_blank(turn.head),
-            turn.answer[: turn.opening + _SECOND_LOOK * self.reference.head_tokens],
-        )
+        first, longer = self.after_blank(turn.head), self._longer(turn)
         looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.03
         return longer if looks_bad and len(longer) >= len(turn.head) + 16 else ()
 

@@ -14,6 +14,7 @@ from srt.selection.checks import CHECKS, Cause, Finding, Unrelated
 from srt.selection.mixture import Mixture
 
 FAULTY_ABOVE = 0.4  # training on a faulty row costs a little more than losing a sound one
+_LUCK_IN_A_LONG_LOOK = 4.0  # nats: about one decoy in thirty gains that much after its first words
 _TURNS_REMEMBERED = 768
 _DECOYS_REMEMBERED = 256
 
@@ -78,6 +79,7 @@ class Gate:
         )
         self.is_active = self.mixture is not None and self.mixture.can_tell(history.was_active)
         self.checks = [check(reference, history.recent.get(check.cause, ()), self.mixture) for check in CHECKS]
+        self.unrelated = Unrelated(reference, (), self.mixture)
         self.losses = losses
 
     def inspect(self, rows: Sequence[Sequence[Turn]], student: Student) -> list[Inspection]:
@@ -90,17 +92,21 @@ class Gate:
             asking = list(compress(asking, questions))
         return [Inspection(tuple(self._observations(turns))) for turns in rows]
 
-    def admits_rewrite(self, inspection: Inspection, corrects: bool) -> bool:
-        """A rewrite must clearly beat the decoys. That the pool is clean says nothing about the teacher."""
+    def admits_rewrite(self, turns: Sequence[Turn], inspection: Inspection, corrects: bool) -> bool:
+        """A rewrite must clearly beat the decoys. That the pool is clean says nothing about the teacher.
+
+        It may do so by its first words or in the `long_look` at its last turn, which must have been read.
+        """
         if inspection.fault or not inspection.relevance:
             return False
         if self.mixture is None:  # too few rows to calibrate on
             return corrects
         kind, finding = inspection.relevance[-1]
         split = self.mixture.telling_split(kind, MIXED)
+        saved = max(finding.evidence, self.unrelated.saved_in_long_look(turns[-1], self.losses) - _LUCK_IN_A_LONG_LOOK)
         if corrects:  # the teacher may know what the student can't see, so only clear evidence counts against it
-            return split is None or split.junk_probability(finding.evidence, prior=0.5) < 0.9
-        return split is not None and split.is_clearly_clean(finding.evidence)
+            return split is None or split.junk_probability(saved, prior=0.5) < 0.9
+        return split is not None and split.is_clearly_clean(saved)
 
     def reading(self) -> dict[str, float | None]:
         mixture = self.mixture
