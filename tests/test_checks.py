@@ -13,7 +13,8 @@ from srt.data.files import load_data
 from srt.data.survey import encoder_for
 from srt.options import ColumnOptions
 from srt.scoring.reference import Reference
-from srt.selection.checks import Echo, Loop, RunsOn, Unrelated
+from srt.selection.checks import Cause, Echo, Finding, Loop, RunsOn, Unrelated
+from srt.selection.gate import Gate, GateHistory, Inspection, Observation
 from srt.selection.mixture import Mixture, Split
 from srt.selection.repeats import Repeats
 
@@ -136,6 +137,18 @@ def test_what_the_student_may_not_know_is_junk_only_where_much_is(instruction, a
     check = Unrelated(reference, (), Mixture({turn.kind: Split(0.0, 1.0, 4.0, 1.0, junk_share)}, junk_share, 4.0))
     losses = {query: np.full(len(query.positions), 3.0) for query in check.questions(turn, {})}
     assert (check.examine(turn, losses).probability > 0.4) == is_fault
+
+
+@pytest.mark.parametrize("loss_later, is_admitted", [(1.0, True), (3.0, False)])
+def test_a_rewrite_may_show_its_relevance_after_its_first_words(loss_later, is_admitted):
+    reference = reference_of(pairs(("cow red barn: say more", " ".join(SENTENCES))))
+    turn, rng = reference.first_turns[0], np.random.default_rng(0)
+    turn = turn.read(np.tile(np.where(np.arange(len(turn.answer)) < len(turn.head), 3.0, loss_later), (2, 1)))
+    rows, decoys = ([(turn.kind, value) for value in rng.normal(mean, 2, 64)] for mean in (20, 0))
+    gate = Gate(reference, GateHistory({Cause.UNRELATED: rows}, decoys), {})
+    gate.losses[gate.unrelated.long_look(turn)] = np.full(len(gate.unrelated.long_look(turn).positions), 3.0)
+    inspection = Inspection((Observation(turn.kind, Finding(Cause.UNRELATED, 0.0, 0.1)),))
+    assert gate.admits_rewrite([turn], inspection, corrects=False) == is_admitted
 
 
 def test_each_task_is_a_kind_of_its_own():

@@ -108,6 +108,15 @@ def test_a_small_budget_lasts_the_run_and_its_end_is_announced(student, capsys):
     assert capsys.readouterr().err.count("`teacher_max_calls` has run out. Training goes on with the 8 rewrites") == 1
 
 
+def test_a_reply_that_lost_is_not_judged_again_at_once(student):
+    def wordier(request):
+        return Rewrite(request.response + " It is happy.") if request.phase == "response" else None
+
+    trainer = taught(student, wordier, ROWS[:16], rewrite_share=0.5, num_train_epochs=2)
+    losers = Counter(each["index"] for each in log(trainer, "rewrites") if each["verdict"] == "not_improved")
+    assert len(losers) >= 4 and max(losers.values()) == 1
+
+
 def test_an_original_is_not_trained_on_once_its_rewrite_is_accepted(student):
     trainer = taught(student, Replaying(), rewrite_share=0.75)
     accepted = {each["index"]: each["step"] for each in log(trainer, "rewrites") if each["verdict"] == "accepted"}

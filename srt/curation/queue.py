@@ -18,6 +18,7 @@ from srt.scoring.scores import Scores
 from srt.selection.decision import Decision
 
 _ATTEMPTS_PER_ROW = 2
+_STEPS_BEFORE_A_RETRIAL = 16  # any sooner, much the same student would turn the same reply down again
 
 
 class RewriteQueue:
@@ -35,6 +36,7 @@ class RewriteQueue:
         self._jobs_made = 0
         self._attempts: Counter[int] = Counter()
         self._last_asked: dict[int, int] = {}
+        self._retrial_step: dict[int, int] = {}
         self._latencies: deque[float] = deque(maxlen=32)
         self._outcomes: list[dict[str, Any]] = []
         self._final_spending: dict[str, int] | None = None
@@ -81,7 +83,8 @@ class RewriteQueue:
     def may_ask(self, sample: Sample) -> bool:
         is_replaced = sample.index in self.accepted and not sample.is_rewrite
         is_busy = sample.index in self.open or self._last_asked.get(sample.index) == self.step
-        return not (is_replaced or is_busy or self._attempts[sample.index] >= _ATTEMPTS_PER_ROW)
+        is_too_soon = self.step < self._retrial_step.get(sample.index, 0)
+        return not (is_replaced or is_busy or is_too_soon or self._attempts[sample.index] >= _ATTEMPTS_PER_ROW)
 
     def holds(self, sample: Sample) -> bool:
         return sample.index in self.open and self.open[sample.index].job.holds_row
@@ -223,6 +226,8 @@ class RewriteQueue:
             return
         self.funnel.add(job, job.verdict)
         self._heed_correction(job)
+        if job.verdict in (Verdict.NOT_IMPROVED, Verdict.MISALIGNED):
+            self._retrial_step[job.index] = job.judged_step + _STEPS_BEFORE_A_RETRIAL
         if job.is_last_word:
             self._attempts[job.index] = _ATTEMPTS_PER_ROW
         if job.verdict == Verdict.ACCEPTED:
