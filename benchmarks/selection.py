@@ -52,7 +52,7 @@ class Pools:
         return Dataset.from_list(rows).to_iterable_dataset()
 
     def chats(self, seed):
-        return real_pools.chats(self.data, 500 * seed if self.is_tuning else 2250 + 250 * seed, 300, 0.05, seed)
+        return real_pools.chats(self.data, 500 * seed if self.is_tuning else 3250 + 150 * seed, 300, 0.05, seed)
 
     def minorities(self, seed):
         start = 24 * seed + (0 if self.is_tuning else 128)

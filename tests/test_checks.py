@@ -106,12 +106,16 @@ def test_a_last_line_that_all_rows_have_is_no_break(is_the_form):
     assert bool(RunsOn(reference, (), None).questions(turn.read(predictions), {})) != is_the_form
 
 
+@pytest.mark.parametrize("junk_share", [0.001, 0.2])
 @pytest.mark.parametrize("loss_later, is_fault", [(1.0, False), (3.0, True)])
-def test_a_row_is_not_rejected_on_its_first_words_alone(loss_later, is_fault):
+def test_a_row_is_not_rejected_on_its_first_words_alone(loss_later, is_fault, junk_share):
     reference = reference_of(pairs(("cow red barn: say more", " ".join(SENTENCES))) + toy_rows(20))
     turn = reference.first_turns[0]
     turn = turn.read(np.full((2, len(turn.head)), 3.0))  # before ranking, only this much has been read
-    check, losses = Unrelated(reference, (), Mixture({turn.kind: Split(0.0, 1.0, 4.0, 1.0, 0.2)}, 0.2, 4.0)), {}
+    check, losses = (
+        Unrelated(reference, (), Mixture({turn.kind: Split(0.0, 1.0, 4.0, 1.0, junk_share)}, junk_share, 4.0)),
+        {},
+    )
     while wanted := [query for query in check.questions(turn, losses) if query not in losses]:
         for query in wanted:
             losses[query] = np.full(len(query.positions), 3.0)

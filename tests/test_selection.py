@@ -95,7 +95,7 @@ def test_the_mixture_finds_the_junk_share(share):
     values = np.where(rng.random(256) < share, rng.normal(0, 1, 256), rng.gamma(8, 1.5, 256))
     mixture = Mixture.fit(values.tolist(), rng.normal(0, 1, 96).tolist())
     assert mixture.can_tell(False) and mixture.junk_share == pytest.approx(share, abs=0.06)
-    assert mixture.junk_probability(1000) < 0.01
+    assert mixture.splits[0].junk_probability(1000) < 0.01
 
 
 @pytest.mark.parametrize("junk, least, most", [(0.0, 0, 0.075), (0.3, 0.25, 0.35)])
@@ -105,14 +105,14 @@ def test_a_weak_student_rejects_under_half_of_the_answers_that_it_does_not_know(
     values = np.where(is_like_a_decoy, rng.normal(0, 1, 512), rng.gamma(4, 0.6, 512))
     mixture = Mixture.fit(values.tolist(), rng.normal(0, 1, 128).tolist())
     assert mixture.can_tell(False)
-    assert least <= np.mean([mixture.junk_probability(value) > 0.4 for value in values]) <= most
+    assert least <= np.mean([mixture.splits[0].junk_probability(value) > 0.4 for value in values]) <= most
 
 
 def test_tasks_that_the_student_cannot_do_leave_the_gate_on_for_the_others():
     rng, kinds = np.random.default_rng(0), np.arange(300) % 3
     values, decoys = rng.normal(8.0 * (kinds == 1), 1), rng.normal(0, 1, 300)
     mixture = Mixture.fit(values.tolist(), decoys.tolist(), kinds.tolist(), kinds.tolist())
-    assert mixture.can_tell(False) and mixture.junk_probability(-1.0, kind=2) == 0
+    assert mixture.can_tell(False) and mixture.splits[2].junk_probability(-1.0) == 0
     assert mixture.telling_split(2, 1) is mixture.splits[1]
 
 

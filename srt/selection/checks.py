@@ -26,6 +26,7 @@ _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not out
 _BRIEF_LOOKALIKES, _FOREIGN_LOOKALIKES = 0.1, 0.15  # the share of such sound answers that look like decoys
 _FINELY_CUT = (0.38, 0.5)  # tokens a byte. A tokenizer's own languages take about 0.25
 _STRICTER_IN_A_TASK = 0.5  # in log odds. A task can spare a right row, since it has many like it
+_LEAST_JUNK = 0.04
 _LEAST_PEERS = 8
 _LAST_LINE_TOKENS = 16
 _SECOND_LOOK = 4  # times as many tokens as the first, which are read only where those look bad
@@ -171,9 +172,12 @@ class Unrelated(Check):
 
     def _second_look(self, turn: Turn, losses: Losses) -> Tokens:
         """A story or a program may open in a way that would suit any instruction, and only then come to the point."""
-        first, longer = self.after_blank(turn.head), self._longer(turn)
+        first = self.after_blank(turn.head)
         looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.03
-        return longer if looks_bad and len(longer) >= len(turn.head) + 16 else ()
+        return self._longer(turn) if looks_bad and self._has_more(turn) else ()
+
+    def _has_more(self, turn: Turn) -> bool:
+        return len(self._longer(turn)) >= len(turn.head) + 16
 
     def _junk_among_lookalikes(self, turn: Turn) -> float:
         """A right answer also looks like junk, if it is a fact that the student lacks or in a language that it does."""
@@ -182,7 +186,11 @@ class Unrelated(Check):
         return max(0.0, 1 - max(foreign, _BRIEF_LOOKALIKES * (turn.kind == BRIEF)) / split.junk_share) if split else 0.0
 
     def _probability(self, turn: Turn, saved: float) -> float:
-        return min(self.relevance.junk_probability(saved, turn.kind), 0.99) if self.relevance else 0.0
+        """A few percent of junk is easily fitted as none. Where a second look can settle it, that much is assumed."""
+        split = self.relevance and self.relevance.splits.get(turn.kind)
+        if not split:
+            return 0.0
+        return min(split.junk_probability(saved, max(split.prior, _LEAST_JUNK * self._has_more(turn))), 0.99)
 
 
 class Jumbled(Check):

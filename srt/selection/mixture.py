@@ -40,6 +40,11 @@ class Split:
     def separation(self) -> float:
         return float(_separation(self.clean_mean, self.clean_deviation))
 
+    @property
+    def prior(self) -> float:
+        """Even among mostly junk, a row is dropped only on its own evidence."""
+        return min(self.junk_share, 0.5)
+
     def distance(self, value: float) -> float:
         """From the decoys, in their own spreads."""
         return (value - self.centre) / self.spread
@@ -47,8 +52,7 @@ class Split:
     def junk_probability(self, value: float, prior: float | None = None) -> float:
         if self.separation < _LEAST_SEPARATION_OF_A_KIND:
             return 0.0
-        # Even among mostly junk, a row is dropped only on its own evidence.
-        prior = min(self.junk_share, 0.5) if prior is None else prior
+        prior = self.prior if prior is None else prior
         return float(_posterior(_compress(self.distance(value)), prior, self.clean_mean, self.clean_deviation))
 
     def is_clearly_clean(self, value: float) -> bool:
@@ -125,9 +129,6 @@ class Mixture:
         """That of the first kind whose rows stand clear of its decoys, or else of the first that has one."""
         splits = [self.splits[kind] for kind in kinds if kind in self.splits]
         return min(splits, key=lambda split: split.separation < _LEAST_SEPARATION, default=None)
-
-    def junk_probability(self, value: float, kind: int = 0) -> float:
-        return self.splits[kind].junk_probability(value) if kind in self.splits else 0.0
 
 
 def _less_the_unreadable(share: np.ndarray, separations: np.ndarray) -> np.ndarray:
