@@ -40,7 +40,7 @@ class Pools:
         rows = pools.source_rows(self.data, "alpaca" if is_chat else source)
         if source == "alpaca":
             del rows[common.HELD_OUT]
-        rows = rows if self.is_tuning else rows[len(rows) // 3 :]
+        rows = rows if self.is_tuning else rows[len(rows) * 3 // 5 :]
         rows = rows[min(seed * size, max(0, len(rows) - size)) :][:size]
         foreign = pools.source_rows(self.data, "alpaca" if source in ("chinese", "korean") else "chinese")
         rows = pools.plant(rows, junk, kinds, foreign, seed)

@@ -156,7 +156,8 @@ class Unrelated(Check):
         in_context = losses[Query.of(turn.context, longer)] if longer and not turn.is_whole else turn.losses
         saved = _saved(losses[self.after_blank(longer or turn.head)], in_context)
         head, rest = float(saved[: len(turn.head)].sum()), saved[len(turn.head) :]
-        shift = min((5 - rest.sum()) / 1.5, 3) if len(rest) else _STRICTER_IN_A_TASK * (turn.kind > MIXED)
+        # Sound answers to open-ended requests may gain nothing later either, so that counts for only so much.
+        shift = min((4 - rest.sum()) / 1.5, 2) if len(rest) else _STRICTER_IN_A_TASK * (turn.kind > MIXED)
         looks_like_junk = expit(logit(self._probability(turn, head)) + shift)
         return Finding(self.cause, head, float(looks_like_junk * self._junk_among_lookalikes(turn)))
 
@@ -173,7 +174,7 @@ class Unrelated(Check):
     def _second_look(self, turn: Turn, losses: Losses) -> Tokens:
         """A story or a program may open in a way that would suit any instruction, and only then come to the point."""
         first = self.after_blank(turn.head)
-        looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.03
+        looks_bad = first in losses and self._probability(turn, _saved(losses[first], turn.losses).sum()) > 0.08
         return self._longer(turn) if looks_bad and self._has_more(turn) else ()
 
     def _has_more(self, turn: Turn) -> bool:
