@@ -130,8 +130,10 @@ def test_a_row_is_not_rejected_on_its_first_words_alone(loss_later, is_fault, ju
         ("cow red barn: say more", "A blue hen lives in the pond.", 0.12, True),
         ("cow red barn: say more", "30932", 0.12, False),
         ("cow red barn: say more", "30932", 0.4, True),
-        ("写三种交通方式。", "A blue hen lives in the pond.", 0.18, False),
-        ("写三种交通方式。", "A blue hen lives in the pond.", 0.4, True),
+        ("cow red barn 写三种", "A blue hen lives in the pond.", 0.18, False),
+        ("cow red barn 写三种", "A blue hen lives in the pond.", 0.4, True),
+        ("写三种交通方式。", "A blue hen lives in the pond.", 0.7, False),
+        ("4815+162342=", "A blue hen lives in the pond.", 0.4, True),
     ],
 )
 def test_what_the_student_may_not_know_is_junk_only_where_much_is(instruction, answer, junk_share, is_fault):
@@ -153,6 +155,14 @@ def test_a_rewrite_may_show_its_relevance_after_its_first_words(loss_later, is_a
     gate.losses[gate.unrelated.long_look(turn)] = np.full(len(gate.unrelated.long_look(turn).positions), 3.0)
     inspection = Inspection((Observation(turn.kind, Finding(Cause.UNRELATED, 0.0, 0.1)),))
     assert gate.admits_rewrite([turn], inspection, corrects=False) == is_admitted
+
+
+@pytest.mark.parametrize("instruction, can_see", [("cow red barn: say more", True), ("못 알아들었어", False)])
+def test_an_unknown_script_is_not_taken_for_a_pool_of_junk(instruction, can_see):
+    rng = np.random.default_rng(0)
+    rows, decoys = ([(0, value) for value in rng.normal(means, 2)] for means in ([0, 0, 0, 20] * 32, [0] * 64))
+    gate = Gate(reference_of(pairs((instruction, "A red cow."))), GateHistory({Cause.UNRELATED: rows}, decoys), {})
+    assert gate.is_active == can_see
 
 
 def test_each_task_is_a_kind_of_its_own():

@@ -10,6 +10,7 @@ from srt.data.sample import IGNORED, Sample, Tokens, answer_places
 from srt.kernels.tree import Query
 
 _MOST_CHARACTERS = 2000
+_FINEST_ASCII = 0.5  # digits and signs take a token each, but are no foreign script
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,8 @@ class Turn:
     @property
     def tokens_per_byte(self) -> float:
         """Of what was asked. A tokenizer cuts finely the languages that its model has seen little of."""
-        return len(self.instruction) / max(1, len(edges_of(self.asked).encode()))
+        fineness = len(self.instruction) / max(1, len(edges_of(self.asked).encode()))
+        return min(fineness, _FINEST_ASCII) if self.asked.isascii() else fineness
 
     @property
     def surprise(self) -> np.ndarray:

@@ -23,8 +23,9 @@ from srt.scoring.turns import Turn
 from srt.selection.mixture import Mixture
 
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
-_BRIEF_LOOKALIKES, _FOREIGN_LOOKALIKES = 0.1, 0.15  # the share of such sound answers that look like decoys
-_FINELY_CUT = (0.38, 0.5)  # tokens a byte. A tokenizer's own languages take about 0.25
+# The share of sound answers that look like decoys: of brief ones, and by how finely the tokenizer cuts their language.
+_BRIEF_LOOKALIKES = 0.1
+_LOOKALIKES_BY_TOKENS_PER_BYTE = ((0.38, 0.5, 0.65, 0.8), (0.0, 0.15, 0.15, 1.0))  # its own languages take about 0.25
 _STRICTER_IN_A_TASK = 0.5  # in log odds. A task can spare a right row, since it has many like it
 _LEAST_JUNK = 0.04
 _LEAST_PEERS = 8
@@ -183,7 +184,7 @@ class Unrelated(Check):
     def _junk_among_lookalikes(self, turn: Turn) -> float:
         """A right answer also looks like junk, if it is a fact that the student lacks or in a language that it does."""
         split = self.relevance and self.relevance.splits.get(turn.kind)
-        foreign = float(np.interp(turn.tokens_per_byte, _FINELY_CUT, (0, _FOREIGN_LOOKALIKES)))
+        foreign = float(np.interp(turn.tokens_per_byte, *_LOOKALIKES_BY_TOKENS_PER_BYTE))
         return max(0.0, 1 - max(foreign, _BRIEF_LOOKALIKES * (turn.kind == BRIEF)) / split.junk_share) if split else 0.0
 
     def _probability(self, turn: Turn, saved: float) -> float:

@@ -77,7 +77,7 @@ class Gate:
             [kind for kind, _ in rows],
             [kind for kind, _ in decoys],
         )
-        self.is_active = self.mixture is not None and self.mixture.can_tell(history.was_active)
+        self.is_active = self._can_see(reference, history.was_active)
         self.checks = [check(reference, history.recent.get(check.cause, ()), self.mixture) for check in CHECKS]
         self.unrelated = Unrelated(reference, (), self.mixture)
         self.losses = losses
@@ -124,6 +124,12 @@ class Gate:
             "junk_share": mixture.junk_share,
             "threshold": typical.threshold(FAULTY_ABOVE),
         }
+
+    def _can_see(self, reference: Reference, could_before: bool) -> bool:
+        """In a script that it doesn't know, a student sees only copied words, and takes all other rows for junk."""
+        if self.mixture is None or (self.mixture.is_mostly_junk and reference.is_in_unknown_script):
+            return False
+        return self.mixture.can_tell(could_before)
 
     def _observations(self, turns: Sequence[Turn]) -> Iterable[Observation]:
         for check in self.checks:
