@@ -120,7 +120,6 @@ def plan(pool):
         yield "junk-30", partial(pool.planted, "alpaca", 240, seed, 0.3), seed, on_alpaca | THIRDS
         yield "junk-30-off", partial(pool.planted, "alpaca", 240, seed, 0.3), seed, on_alpaca | OFF
         yield "junk-hard", partial(pool.planted, "alpaca", 240, seed, 0.15, pools.HARD_JUNK), seed, {}
-        yield "junk-70", partial(pool.planted, "alpaca", 240, seed, 0.7), seed, {}
         yield "junk-first", partial(pool.junk_first, seed), seed, {"max_steps": 30}
         yield "minorities", partial(pool.minorities, seed), seed, {}
         for source in CLEAN_POOLS:
@@ -133,6 +132,8 @@ def plan(pool):
             )
         quarter = on_alpaca | {"keep_ratio": 0.25}
         yield "quarter-alpaca", partial(pool.planted, "alpaca", 640, seed), seed, quarter
+    for seed in range(6):
+        yield "junk-70", partial(pool.planted, "alpaca", 240, seed, 0.7), seed, {}
     for seed in range(5):
         yield "quarter-tasks", partial(pool.tasks, seed), seed, on_tasks | {"keep_ratio": 0.25}
         yield "quarter-tasks-off", partial(pool.tasks, seed), seed, on_tasks | {"keep_ratio": 0.25} | OFF

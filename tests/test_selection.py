@@ -7,6 +7,8 @@ from helpers import kept, log, toy_rows, trained
 
 import srt
 from srt.scoring.degenerate import is_echo, is_loop
+from srt.selection.checks import Cause
+from srt.selection.gate import GateHistory
 from srt.selection.mixture import Mixture
 from srt.selection.selector import Selector
 
@@ -106,6 +108,26 @@ def test_a_weak_student_rejects_under_half_of_the_answers_that_it_does_not_know(
     mixture = Mixture.fit(values.tolist(), rng.normal(0, 1, 128).tolist())
     assert mixture.can_tell(False)
     assert least <= np.mean([mixture.splits[0].junk_probability(value) > 0.4 for value in values]) <= most
+
+
+def history_of(values, decoys):
+    return GateHistory({Cause.UNRELATED: [(0, value) for value in values]}, [(0, value) for value in decoys])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_much_junk_that_lies_a_little_above_the_decoys_does_not_blind_the_gate(seed):
+    rng = np.random.default_rng(seed)
+    junk, sound = rng.normal(1, 3.1, 120), rng.gamma(4, 4.5, 80)
+    mixture = history_of(rng.permutation([*junk, *sound]), rng.normal(0, 3, 96)).mixture(is_prose=True)
+    rejected = [np.mean([mixture.splits[0].junk_probability(value) > 0.4 for value in each]) for each in (junk, sound)]
+    assert mixture.can_tell(False) and rejected[0] > 0.75 and rejected[1] < 0.15
+
+
+def test_small_talk_is_not_taken_for_a_dirty_pool():
+    rng = np.random.default_rng(0)
+    history = history_of(rng.normal(0, 3, 200) + rng.exponential(3.5, 200), rng.normal(0, 3, 96))
+    mixture = history.mixture(is_prose=True)
+    assert mixture == history.mixture(is_prose=False) and mixture.junk_share > 0.25 and not mixture.can_tell(False)
 
 
 def test_tasks_that_the_student_cannot_do_leave_the_gate_on_for_the_others():

@@ -131,7 +131,7 @@ class Examiner:
         self.pairs, self.answer_pairs = list(filter(is_current, state["pairs"])), state["answer_pairs"]
 
     def _has_little_junk(self) -> bool:
-        mixture = Gate(self.reference, self.history, {}).mixture
+        mixture = self.history.mixture(self.reference.is_prose)
         return mixture is not None and mixture.junk_share < _LITTLE_JUNK
 
     def _warm_up(self, rng: random.Random) -> None:

@@ -15,7 +15,7 @@ from srt.scoring.turns import Turn, edges_of, texts_of_turns
 
 BRIEF = -1  # the kind of mixed rows with an answer of a few tokens, which has little to show its relevance by
 _BRIEF_TOKENS, _BRIEF_BYTES = 4, 12  # a number takes a token for each digit
-_BYTE_BY_BYTE = 0.75  # tokens a byte
+WORD_BY_WORD, _BYTE_BY_BYTE = 0.38, 0.75  # tokens a byte. A tokenizer's own languages take about 0.25
 _HEAD_TOKENS = 12
 _HEAD_BYTES = 44  # where a tokenizer cuts the pool's language finely, it takes more tokens to say as much
 
@@ -51,6 +51,8 @@ class Reference:
         self.closers = list(dict.fromkeys([*self.full_stops, *encoder.text_ids([",", "\n"])]))
         self.first_turns = [turns[0] for turns in self.turns(self.samples)]
         self.is_in_unknown_script = median([turn.tokens_per_byte for turn in self.first_turns] or [0]) > _BYTE_BY_BYTE
+        prose = [turn for turn in self.first_turns if turn.kind == MIXED and turn.tokens_per_byte < WORD_BY_WORD]
+        self.is_prose = len(prose) > len(self.first_turns) / 2  # varied requests and answers, in a language it knows
         self._by_kind = defaultdict(list)
         for sample, turn in zip(self.samples, self.first_turns, strict=True):
             self._by_kind[max(turn.kind, MIXED)].append((sample, turn))

@@ -17,7 +17,7 @@ from srt.data.sample import Tokens
 from srt.kernels.tree import Query
 from srt.scoring.degenerate import is_echo, repeated_phrase
 from srt.scoring.neighbours import MIXED
-from srt.scoring.reference import BRIEF, Reference
+from srt.scoring.reference import BRIEF, WORD_BY_WORD, Reference
 from srt.scoring.student import Losses
 from srt.scoring.turns import Turn
 from srt.selection.mixture import Mixture
@@ -25,7 +25,7 @@ from srt.selection.mixture import Mixture
 _MOST_HARM = 1.5  # nats: one token that the context makes unlikely must not outweigh the rest
 # The share of sound answers that look like decoys: of brief ones, and by how finely the tokenizer cuts their language.
 _BRIEF_LOOKALIKES = 0.1
-_LOOKALIKES_BY_TOKENS_PER_BYTE = ((0.38, 0.5, 0.65, 0.8), (0.0, 0.15, 0.15, 1.0))  # its own languages take about 0.25
+_LOOKALIKES_BY_TOKENS_PER_BYTE = ((WORD_BY_WORD, 0.5, 0.65, 0.8), (0.0, 0.15, 0.15, 1.0))
 _STRICTER_IN_A_TASK = 0.5  # in log odds. A task can spare a right row, since it has many like it
 _LEAST_JUNK = 0.04
 _LEAST_PEERS = 8

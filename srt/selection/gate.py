@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, compress
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from srt.selection.mixture import Mixture
 
 FAULTY_ABOVE = 0.4  # training on a faulty row costs a little more than losing a sound one
 _LUCK_IN_A_LONG_LOOK = 4.0  # nats: about one decoy in thirty gains that much after its first words
+_SOME_JUNK, _MUCH_JUNK = 0.1, 0.35
+_VARIANCE_OF_PROSE, _PLAIN_GAP = 1.0, 2.7  # on the scale of a `Split`, and in standard deviations
 _TURNS_REMEMBERED = 768
 _DECOYS_REMEMBERED = 256
 
@@ -64,19 +67,31 @@ class GateHistory:
     def with_decoys(self, decoys: Series) -> "GateHistory":
         return GateHistory(self.recent, [*self.decoys, *decoys][-_DECOYS_REMEMBERED:], self.was_active)
 
+    def mixture(self, is_prose: bool) -> Mixture | None:
+        """Real junk lies a little above the decoys. Where there is much of it, it stretches the sound group down.
+
+        So a dirty pool of prose is fitted again, with the spread that sound prose has. That must show a plain gap,
+        or the pool may only be small talk, whose sound answers would suit almost anything.
+        """
+        rows = self.recent.get(Cause.UNRELATED, ())
+        fit = partial(
+            Mixture.fit,
+            [value for _, value in rows],
+            [value for _, value in self.decoys],
+            [kind for kind, _ in rows],
+            [kind for kind, _ in self.decoys],
+        )
+        free = fit()
+        narrow = fit(most_variance=_VARIANCE_OF_PROSE) if free and is_prose and free.junk_share > _SOME_JUNK else None
+        return narrow if narrow and narrow.junk_share > _MUCH_JUNK and narrow.separation >= _PLAIN_GAP else free
+
 
 class Gate:
     """It stays as it is for a whole step, so a row's verdict doesn't depend on its rank or micro-batch."""
 
     def __init__(self, reference: Reference, history: GateHistory, losses: Losses) -> None:
         """`losses` holds what the student has already read in this step."""
-        rows, decoys = history.recent.get(Cause.UNRELATED, ()), history.decoys
-        self.mixture = Mixture.fit(
-            [value for _, value in rows],
-            [value for _, value in decoys],
-            [kind for kind, _ in rows],
-            [kind for kind, _ in decoys],
-        )
+        self.mixture = history.mixture(reference.is_prose)
         self.is_active = self._can_see(reference, history.was_active)
         self.checks = [check(reference, history.recent.get(check.cause, ()), self.mixture) for check in CHECKS]
         self.unrelated = Unrelated(reference, (), self.mixture)

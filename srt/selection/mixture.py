@@ -80,6 +80,7 @@ class Mixture:
         decoys: Sequence[float],
         kinds: Sequence[int] | None = None,
         decoy_kinds: Sequence[int] | None = None,
+        most_variance: float = np.inf,
     ) -> "Mixture | None":
         """Both lists are in order of age. Recent points count for more, since the student drifts."""
         nulls = _nulls(np.array(decoys), np.array(decoy_kinds or [0] * len(decoys)))
@@ -100,9 +101,8 @@ class Mixture:
             clean = weights * (1 - junk) + 1e-9
             mean = mean_by_kind(points, clean, _POOL_WEIGHT)
             variance = mean_by_kind((points - mean[group]) ** 2, clean, _POOL_WEIGHT_ON_VARIANCE)
-            deviation = np.sqrt(
-                np.maximum(variance, _LEAST_VARIANCE) + _VARIANCE_OF_KINDS / (1 + np.bincount(group, clean, len(nulls)))
-            )
+            uncertainty = _VARIANCE_OF_KINDS / (1 + np.bincount(group, clean, len(nulls)))
+            deviation = np.sqrt(np.clip(variance, _LEAST_VARIANCE, most_variance) + uncertainty)
             # Only kinds that stand well clear of their decoys can show how much junk there is.
             telling = weights * (np.clip(_separation(mean, deviation) / _CLEAR_SEPARATION, 0.01, 1))[group]
             # About half of any junk lies below the decoys' centre. Rows that are merely weak lie above it.
