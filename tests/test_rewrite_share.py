@@ -196,6 +196,21 @@ def test_a_new_instruction_is_accepted_trained_on_and_followed_up(student):
     assert trained_on & followed_up.keys()
 
 
+def test_the_papers_method_trains_on_a_row_only_after_both_phases(student):
+    def teacher(request):
+        if request.phase == "instruction":
+            return Rewrite(request.response, request.instruction, corrects=True)
+        time.sleep(0.05)
+        return Rewrite(request.row["better"], corrects=True)
+
+    trainer = taught(student, teacher, ROWS[:24], rewrite_share=1)
+    accepted = [each for each in log(trainer, "rewrites") if each["verdict"] == "accepted"]
+    finished = {each["index"]: each["step"] for each in accepted if each["phase"] == "response"}
+    assert sum(each["phase"] == "instruction" for each in accepted) >= 20
+    assert set(batches(trainer)) == {(4, 0)}
+    assert all(each["step"] >= finished[each["index"]] for each in kept(trainer))
+
+
 def test_a_recipe_that_is_given_a_teacher_trains_on_its_rewrites(student, server, tmp_path, monkeypatch):
     better = {row["instruction"]: row["better"] for row in ROWS}
     server.script = lambda prompt: (

@@ -9,7 +9,7 @@ from srt.options import CurationOptions, Reason
 from srt.selection.decision import Decision
 from srt.selection.selector import Selector
 
-_REWRITTEN = "rewritten"  # the cause, where a row makes way for its own rewrite
+REWRITTEN = "rewritten"  # the cause, where a row makes way for its own rewrite
 
 
 class Batch:
@@ -61,7 +61,7 @@ class Batch:
             if index in corrected:
                 self.swap(decision, decision.rejected(Reason.CORRECTED, "teacher"))
             elif index in rewritten:
-                self.swap(decision, decision.rejected(Reason.OUTRANKED, _REWRITTEN))
+                self.swap(decision, decision.rejected(Reason.OUTRANKED, REWRITTEN))
 
     def make_way(self, sent: Container[int]) -> None:
         """The quota leaves some rows out. Let it be those that will come back as rewrites."""
@@ -69,7 +69,7 @@ class Batch:
         for decision in self.sound_originals:
             size = self._selector.size(decision.sample)
             if decision.sample.index in sent and size <= spare:
-                self.swap(decision, decision.rejected(Reason.OUTRANKED, _REWRITTEN))
+                self.swap(decision, decision.rejected(Reason.OUTRANKED, REWRITTEN))
                 spare -= size
 
     def _vacant(self) -> int:

@@ -71,7 +71,7 @@ class Rewriting:
             and self.examiner.gate.admits_rewrite(rewrite.turns, rewrite.inspection, job.corrects),
         )
         schedule.queue.conclude(trial, verdict, old, rewrite.scores)
-        return schedule.selector.judged(decision, verdict)
+        return schedule.placed(schedule.selector.judged(decision, verdict))
 
     def _examine(self, samples: Sequence[Sample], depth: Depth) -> list[Candidate]:
         return self.examiner.examine(samples, max(depth, self.examiner.depth)) if samples else []

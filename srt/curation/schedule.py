@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from srt.console import say, warn
 from srt.curation.asking import Asker
-from srt.curation.batch import Batch
+from srt.curation.batch import REWRITTEN, Batch
 from srt.curation.jobs import Trial
 from srt.curation.queue import RewriteQueue
 from srt.curation.window import Window
@@ -39,6 +39,7 @@ class Schedule:
         self.queue, self.options, self.selector = queue, options, selector
         self.asker = Asker(queue, options, selector, ahead)
         self._reviews = Reason.SUSPECT in options.reflect_on
+        self._finishes_rows = options.rewrite_share == 1  # the paper trains only on what has been through both phases
         self._last_reply = time.monotonic()
         self._has_announced = False
         self._said: set[str] = set()
@@ -77,12 +78,20 @@ class Schedule:
         if trials := self._take_trials():
             return Errand(trials=trials)
         batch.place_drawn_rewrites()
+        if drafts := self._take_final_drafts():
+            return Errand(reused=drafts)
         if not queue.is_teacher_away and (self._awaits_verdicts() or self._awaits_rewrites()):
             self._wait()
             return Errand()
         if reused := self._least_trained():
             return Errand(reused=reused)
         return None
+
+    def placed(self, rewrite: Decision) -> Decision:
+        """A new instruction may have to wait for the better answer that has just been asked for."""
+        if rewrite.is_kept and self._is_unfinished(rewrite.sample.index):
+            return rewrite.rejected(Reason.OUTRANKED, REWRITTEN)
+        return rewrite
 
     def close_batch(self) -> list[Decision]:
         self.batch.make_way(self.queue.open)
@@ -118,6 +127,16 @@ class Schedule:
                 room -= self.selector.size(trial.new or trial.old)
         return trials
 
+    def _take_final_drafts(self) -> list[Sample]:
+        """New instructions that got no better answer. They are new rewrites, so the share doesn't wait for others."""
+        queue = self.queue
+        if not (self._finishes_rows and queue.drafts and self.batch.shortfall > 0):
+            return []
+        final = (queue.drafts & self._reusable()) - queue.open.keys()
+        drafts = self._enough(sorted(index for index in final if not self.selector.times_trained[index]))
+        queue.drafts -= {each.index for each in drafts}
+        return drafts
+
     def _awaits_verdicts(self) -> bool:
         """The teacher may fall one window behind with its reviews. The last step waits for every reply."""
         if self.window.steps_left:
@@ -146,9 +165,11 @@ class Schedule:
             self._warn_once(f"Training is waiting for the teacher, and will go on after {patience:.0f} s of silence.")
 
     def _reusable(self) -> set[int]:
-        """The rows whose accepted rewrite isn't yet in the batch. One that has just lost to it doesn't count."""
+        """The rows whose accepted rewrite isn't yet in the batch. One that lost or made way doesn't count."""
         rewrites = (each for each in self.batch.decisions if each.sample.is_rewrite)
-        present = {each.sample.index for each in rewrites if each.reason != Reason.NOT_IMPROVED}
+        present = {
+            each.sample.index for each in rewrites if each.reason != Reason.NOT_IMPROVED and each.cause != REWRITTEN
+        }
         return self.queue.accepted.keys() - present
 
     def _can_fill_by_reuse(self) -> bool:
@@ -156,16 +177,24 @@ class Schedule:
 
     def _least_trained(self) -> list[Sample]:
         """Accepted rewrites for the rest of the share."""
-        shortfall = self.batch.shortfall
-        indices = sorted(self._reusable()) if shortfall > 0 else []
+        indices = sorted(self._reusable()) if self.batch.shortfall > 0 else []
         random.Random(self.window.step).shuffle(indices)  # or the same ones would always share a batch
-        reused = []
-        for index in sorted(indices, key=self.selector.times_trained.__getitem__):
-            reused.append(self.queue.rewrite_of(index))
-            shortfall -= self.selector.size(reused[-1])
+        return self._enough(
+            sorted(indices, key=lambda each: (self._is_unfinished(each), self.selector.times_trained[each]))
+        )
+
+    def _is_unfinished(self, index: int) -> bool:
+        return self._finishes_rows and index in self.queue.drafts and index in self.queue.open
+
+    def _enough(self, indices: Sequence[int]) -> list[Sample]:
+        """The accepted rewrites of the first of these rows, up to the share."""
+        shortfall, rewrites = self.batch.shortfall, []
+        for index in indices:
+            rewrites.append(self.queue.rewrite_of(index))
+            shortfall -= self.selector.size(rewrites[-1])
             if shortfall <= 0:
                 break
-        return reused
+        return rewrites
 
     def _explain_shortage(self) -> None:
         queue, calls = self.queue, self.queue.calls
