@@ -29,7 +29,7 @@ class RewriteQueue:
         self.open: dict[int, Trial] = {}  # by row: asked about, and not yet judged
         self.ready: deque[Trial] = deque()  # those of them that have a rewrite
         self.accepted: dict[int, Job] = {}  # each row's latest
-        self.drafts: set[int] = set()  # rows whose latest is a new instruction, with the answer that came with it
+        self.drafts: set[int] = set()  # rows whose latest is a new instruction, until the schedule takes it as final
         self.corrected: set[int] = set()
         self.released: list[Sample] = []  # suspect rows that are back, as they were
         self.is_silent = False  # set by whoever tires of waiting, until the next reply
@@ -233,7 +233,10 @@ class RewriteQueue:
             self._attempts[job.index] = _ATTEMPTS_PER_ROW
         if job.verdict == Verdict.ACCEPTED:
             self.accepted[job.index] = job
-            (self.drafts.add if job.phase == Phase.INSTRUCTION else self.drafts.discard)(job.index)
+            if job.phase == Phase.INSTRUCTION:
+                self.drafts.add(job.index)
+            else:
+                self.drafts.discard(job.index)
 
     def _log(self, outcome: dict[str, Any]) -> None:
         self._outcomes.append(outcome | {"step": self.step, "epoch": self.epoch})

@@ -117,7 +117,7 @@ class Schedule:
         return released
 
     def _take_trials(self) -> list[Trial]:
-        """No more than would fit if all were accepted, so that each is trained on in the step that accepts it."""
+        """No more than would fit if all were accepted, so that none lacks a place in the step that accepts it."""
         window, room, trials = self.window, self.batch.room, []
         for trial in list(self.queue.ready):
             is_overdue = not window.steps_left or window.step - trial.arrived >= _PATIENCE_STEPS
